@@ -1,0 +1,64 @@
+"""zshard stores a sharded training state once, and loads it onto any other sharding.
+
+Only the names exported here and by `zshard.dcp` are public.
+"""
+
+from zshard.browse.checkpoint import Checkpoint, open
+from zshard.browse.lazy import LazyArray
+from zshard.browse.plan import Plan
+from zshard.browse.verify import VerifyReport
+from zshard.errors import (
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    MismatchError,
+    RankTimeoutError,
+    ShardingError,
+    StorageError,
+    UnsupportedValueError,
+    ZshardError,
+    ZshardWarning,
+)
+from zshard.geometry.sharded import Sharded
+from zshard.geometry.sharding import Fused, Sharding
+from zshard.state.load import load_sharded
+from zshard.state.manager import CheckpointManager
+from zshard.state.markers import Merged, PerRank
+from zshard.state.save import save_sharded, save_sharded_async
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointExistsError",
+    "CheckpointManager",
+    "CheckpointNotFoundError",
+    "CorruptCheckpointError",
+    "Fused",
+    "LazyArray",
+    "Merged",
+    "MismatchError",
+    "PerRank",
+    "Plan",
+    "RankTimeoutError",
+    "Sharded",
+    "Sharding",
+    "ShardingError",
+    "StorageError",
+    "UnsupportedValueError",
+    "VerifyReport",
+    "ZshardError",
+    "ZshardWarning",
+    "load_sharded",
+    "open",
+    "register_zarr_dtypes",
+    "save_sharded",
+    "save_sharded_async",
+]
+
+
+def register_zarr_dtypes() -> None:
+    """Teach zarr-python bfloat16 and the float8 types. From 3.4.1 it finds them by itself."""
+    from zshard.format import zarr_dtypes
+
+    zarr_dtypes.register()

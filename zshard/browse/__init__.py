@@ -1,0 +1,1 @@
+"""Opening a checkpoint and looking at it."""

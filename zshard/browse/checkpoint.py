@@ -1,0 +1,157 @@
+"""zshard.open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from zshard.browse.display import Shown, View, count, fold, format_bytes, format_shape, summary
+from zshard.browse.lazy import LazyArray
+from zshard.browse.plan import Plan
+from zshard.browse.progress import Progress
+from zshard.browse.verify import VerifyReport, verify
+from zshard.engine.array import Array
+from zshard.engine.contents import Contents, LargeValue, RankValues, arrays_in, located_arrays
+from zshard.errors import UnknownNameError, nearest
+from zshard.format import tree as trees
+from zshard.format.selection import Rename, Select, Selection
+from zshard.geometry.sharding import Sharding
+from zshard.pytorch.optional import revive
+from zshard.sources.detect import open_contents
+from zshard.storage.locate import Location, StorageOptions, locate
+
+if TYPE_CHECKING:
+    import zarr
+
+_FACTS_SHOWN = 12
+
+
+def open(path: Location, *, storage_options: StorageOptions = None) -> Checkpoint:
+    """Open a checkpoint in any format that `load_sharded` reads, reading only its metadata.
+
+    It needs no process group, and no torch.
+    """
+    return Checkpoint(open_contents(locate(path, storage_options)))
+
+
+class Checkpoint(Shown, Mapping[str, LazyArray]):
+    """An opened checkpoint: a mapping from each tensor's name to a lazy array."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._arrays = arrays_in(contents.tree)
+
+    def __getitem__(self, name: str) -> LazyArray:
+        if name not in self._arrays:
+            below = f"{name}/"
+            leaves = (trees.name_of(path) for path, _ in trees.leaves(self._contents.tree))
+            if any(f"{leaf}/".startswith(below) or below.startswith(f"{leaf}/") for leaf in leaves):
+                raise UnknownNameError(f"{name!r} is not one stored tensor; look for it in .tree")
+            raise UnknownNameError(f"no tensor is named {name!r}{nearest(str(name), self._arrays)}")
+        return LazyArray(name, self._arrays[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other  # `diff` compares contents
+
+    __hash__ = object.__hash__
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self._arrays)
+
+    @property
+    def path(self) -> str:
+        return self._contents.store.url
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks that saved it, or 1 if the format does not say."""
+        return self._contents.world_size
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its tensors in memory, tied ones counted once."""
+        return sum(array.nbytes for array in set(self._arrays.values()))
+
+    @cached_property
+    def attrs(self) -> dict[Any, Any]:
+        return dict(revive(self._contents.attrs))
+
+    @cached_property
+    def tree(self) -> Any:
+        """The saved tree with lazy arrays. A per-rank value is a mapping from rank to value."""
+        return _lazy_tree(self._contents.view(Selection()), ())
+
+    def plan(
+        self,
+        sharding: Sharding,
+        *,
+        rank: int | None = None,
+        select: Select = None,
+        rename: Rename = None,
+    ) -> Plan:
+        """What a load onto `sharding` would read, for one rank or for all."""
+        return Plan(self._contents.view(Selection(select, rename)), sharding, rank)
+
+    def verify(self, *, client: Any = None, progress: Progress = None) -> VerifyReport:
+        """Read everything against its checksums, and report all the damage, not just the first."""
+        return verify(self._contents, client, progress)
+
+    def to_zarr(self, *, select: Select = None) -> zarr.Group:
+        """The arrays as a read-only Zarr group, in either layout."""
+        from zshard.browse.zarr_view import to_group
+
+        return to_group(located_arrays(self._contents.view(Selection(select))))
+
+    def _values(self) -> dict[str, Any]:
+        found = ((trees.name_of(path), leaf) for path, leaf in trees.leaves(self._contents.tree))
+        return {name: leaf for name, leaf in found if not isinstance(leaf, Array)}
+
+    def _view(self, folded: bool = True) -> View:
+        kinds = {name: (a.shape, a.dtype, a.grid.counts) for name, a in self._arrays.items()}
+        rows = []
+        for label, names in (fold(kinds) if folded else {name: [name] for name in kinds}).items():
+            array = self._arrays[names[0]]
+            size, chunks = (
+                format_bytes(array.nbytes * len(names)),
+                format_shape(array.grid.counts or (1,)),
+            )
+            rows.append(
+                [label, len(names), format_shape(array.shape), array.dtype.name, chunks, size]
+            )
+        saved_by = f", saved by {count(self.world_size, 'rank')}" if self.world_size > 1 else ""
+        facts: list[tuple[str, object]] = [
+            ("format", self._contents.format + saved_by),
+            ("tensors", f"{len(self):,}, {format_bytes(self.nbytes)}"),
+        ]
+        values = [(f"attrs[{key!r}]", value) for key, value in self._contents.attrs.items()]
+        values += sorted(self._values().items(), key=lambda pair: pair[0].count("/"))
+        shown = [
+            pair for pair in values if pair[0].count("/") < 2 and type(pair[1]) is not LargeValue
+        ]
+        facts += [(name, summary(value)) for name, value in shown[:_FACTS_SHOWN]]
+        if hidden := len(values) - len(shown[:_FACTS_SHOWN]):
+            facts.append(("…", f"and {count(hidden, 'more value')}"))
+        return View(self.path, facts, ["name", "tensors", "shape", "dtype", "chunks", "size"], rows)
+
+
+def _lazy_tree(tree: Any, base: trees.Path) -> Any:
+    names = {path: name for name, (path, _) in located_arrays(tree).items()}
+
+    def lazy(path: trees.Path, leaf: Any) -> Any:
+        if isinstance(leaf, Array):
+            return LazyArray(trees.name_of((*base, *path)) if base else names[path], leaf)
+        if type(leaf) is RankValues:
+            return leaf.map(lambda value: _lazy_tree(value, path))
+        return leaf
+
+    return revive(trees.map_leaves(lazy, tree))

@@ -1,0 +1,142 @@
+"""A stored array that is read only when it is indexed."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from zshard.browse.display import Shown, View, count, format_bytes, format_shape
+from zshard.browse.indexing import read_index
+from zshard.engine.array import Array
+from zshard.engine.scratch import NDArray
+from zshard.format import dtypes
+from zshard.format.dtypes import DType
+from zshard.geometry.box import Shape
+
+if TYPE_CHECKING:
+    import dask.array
+    from matplotlib.axes import Axes
+
+_DASK_BLOCK_BYTES = 128 << 20
+
+
+class LazyArray(Shown):
+    """One tensor of a checkpoint. Indexing it reads just that part, and gives NumPy."""
+
+    def __init__(self, name: str, array: Array) -> None:
+        self.name = name
+        self._array = array
+
+    @property
+    def shape(self) -> Shape:
+        return self._array.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._array.nbytes
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._array.dtype.numpy
+
+    @property
+    def chunks(self) -> tuple[Shape, ...]:
+        """The sizes of the stored shards along each dim, as in a Dask array."""
+        return _chunks(self._array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return read_index(self._array, index, self._array.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        return np.asarray(self[...], dtype)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d array has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def to_dask(self, *, dtype: Any = None) -> dask.array.Array:
+        """A Dask array with a block for each chunk, or for each 128 MiB of a larger one.
+
+        bfloat16 and float8 are widened to float32, since sums in them go wrong. `dtype` chooses
+        another float type, or keeps the stored one.
+        """
+        stored, option = self._array.dtype, dtypes.float_option(dtype)
+        if option is None and stored.name in dtypes.EXTENSION_FLOATS:
+            option = dtypes.named("float32")
+        return as_dask(self._array, dtypes.after_option(stored, option), _DASK_BLOCK_BYTES)
+
+    def plot(self, *, ax: Axes | None = None) -> Axes:
+        """Draw the chunk grid, with matplotlib."""
+        from zshard.browse.plots import draw
+
+        return draw(self.name, self._array.grid, None, ax)
+
+    def _view(self) -> View:
+        grid = self._array.grid
+        edges = " × ".join(_summary(sizes) for sizes in self.chunks)
+        facts = [
+            ("shape", format_shape(self.shape)),
+            ("dtype", self._array.dtype.name),
+            ("size", format_bytes(self.nbytes)),
+            ("chunks", count(grid.size, "chunk") + (f" of {edges}" if grid.size and edges else "")),
+        ]
+        return View(self.name, facts)
+
+    def __repr__(self) -> str:
+        return f"<LazyArray {self.name!r} {self._array.dtype.name} {self.shape}>"
+
+
+def _summary(sizes: Shape) -> str:
+    return str(sizes[0]) if len(set(sizes)) == 1 else f"({min(sizes)} to {max(sizes)})"
+
+
+def _chunks(array: Array) -> tuple[Shape, ...]:
+    return tuple(array.grid.edges(dim) or (0,) for dim in range(len(array.shape)))
+
+
+class _Sliceable:
+    """What dask.array.from_array needs. Dask fuses slices into it, so they read less."""
+
+    def __init__(self, array: Array, dtype: DType) -> None:
+        self._array, self._dtype = array, dtype
+        self.shape, self.ndim = array.shape, len(array.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype.numpy
+
+    def __getitem__(self, index: Any) -> Any:
+        return read_index(self._array, index, self._dtype, in_task=True)
+
+
+def as_dask(array: Array, dtype: DType, block_bytes: float = math.inf) -> dask.array.Array:
+    import dask.array
+
+    chunks = list(_chunks(array))
+    for dim, sizes in enumerate(chunks):
+        row_bytes = math.prod(max(others) for others in chunks[dim + 1 :]) * dtype.itemsize
+        if max(sizes) * row_bytes <= block_bytes:
+            break
+        step = max(int(block_bytes // row_bytes), 1)
+        chunks[dim] = tuple(min(step, size - at) for size in sizes for at in range(0, size, step))
+    token = hashlib.sha256(repr((array.token, dtype.name, chunks)).encode()).hexdigest()[:32]
+    meta = np.empty((0,) * len(chunks), dtype.numpy)
+    lazy: dask.array.Array = dask.array.from_array(
+        _Sliceable(array, dtype), tuple(chunks), name=f"zshard-{token}", meta=meta
+    )
+    return lazy

@@ -1,0 +1,137 @@
+"""Checking every stored byte of a checkpoint."""
+
+from __future__ import annotations
+
+import errno
+import json
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from zshard.browse.display import Shown, View, count, format_bytes
+from zshard.browse.progress import Progress, reporting
+from zshard.engine.array import Array
+from zshard.engine.contents import Contents, LargeValue, RankValues
+from zshard.engine.graph import Advance, Job, batched, run
+from zshard.errors import CorruptCheckpointError, StorageError, UnsupportedValueError
+from zshard.format import keys, limits
+from zshard.format import tree as trees
+from zshard.geometry.box import Shape
+from zshard.storage.store import Store
+
+
+@dataclass(frozen=True, repr=False)
+class VerifyReport(Shown):
+    """What `verify` found.
+
+    Attributes:
+        damaged: Each damaged tensor or value by name, with what is wrong.
+        unchecked: Tensors that could be read, but whose format has no checksums that zshard checks.
+        bytes_checked: The size of all the tensors that were read.
+    """
+
+    damaged: dict[str, str]
+    unchecked: list[str]
+    bytes_checked: int
+
+    @property
+    def ok(self) -> bool:
+        return not self.damaged
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def _view(self) -> View:
+        facts = [("read", format_bytes(self.bytes_checked))]
+        if self.unchecked:
+            facts.append(("unchecked", f"{count(len(self.unchecked), 'tensor')} with no checksums"))
+        title = "No damage found" if self.ok else f"Damaged: {len(self.damaged):,}"
+        return View(title, facts, ["name", "damage"], list(self.damaged.items()))
+
+
+def verify(contents: Contents, client: Any, progress: Progress) -> VerifyReport:
+    damaged: dict[str, str] = {}
+    names: dict[Array, dict[str, None]] = {}
+    _gather(contents.tree, (), names, damaged)
+    arrays, store = list(names), contents.store
+    chunks = [(n, array, at) for n, array in enumerate(arrays) for at in array.grid.positions()]
+    jobs: list[Job[Any]] = [
+        Job(partial(_check_chunks, batch), sum(map(_nbytes, batch)))
+        for batch in batched(chunks, _nbytes, store.task_bytes)
+    ]
+    for files in batched(contents.metadata().items(), lambda _: 0, store.task_bytes):
+        jobs.append(Job(partial(_check_metadata, store, files), 0))
+    total = sum(array.nbytes for array in arrays)
+    with reporting(progress, "verify", total) as advance:
+        findings = run("verify", jobs, threads=store.read_threads, client=client, advance=advance)
+    for subject, reason in (finding for batch in findings for finding in batch):
+        for name in names[arrays[subject]] if isinstance(subject, int) else [subject]:
+            damaged.setdefault(name, reason)
+    unchecked = [name for array in arrays if not array.has_checksums for name in names[array]]
+    return VerifyReport(damaged, [name for name in unchecked if name not in damaged], total)
+
+
+def _gather(
+    tree: Any, base: trees.Path, names: dict[Array, dict[str, None]], damaged: dict[str, str]
+) -> None:
+    """Find every array, reading the values that are kept aside on the way."""
+    found = list(trees.leaves(tree, base))
+    found.sort(
+        key=lambda pair: not isinstance(pair[1], Array)
+    )  # named as the checkpoint names them
+    for name, (path, leaf) in zip(
+        trees.unique_names(path for path, _ in found), found, strict=True
+    ):
+        if isinstance(leaf, Array):
+            names.setdefault(leaf, {})[name] = None
+        readers = [leaf.read] if type(leaf) is LargeValue else []
+        readers += (
+            [partial(leaf.__getitem__, rank) for rank in leaf] if type(leaf) is RankValues else []
+        )
+        for read in readers:
+            try:
+                _gather(read(), path, names, damaged)
+            except (CorruptCheckpointError, UnsupportedValueError) as error:
+                damaged.setdefault(name, str(error))
+
+
+def _nbytes(chunk: tuple[int, Array, Shape]) -> int:
+    _, array, position = chunk
+    return array.grid.box(position).volume * array.dtype.itemsize
+
+
+def _check_chunks(
+    chunks: list[tuple[int, Array, Shape]], advance: Advance
+) -> list[tuple[int, str]]:
+    findings = []
+    for number, array, position in chunks:
+        try:
+            array.verify(position)
+        except (CorruptCheckpointError, StorageError) as error:
+            if isinstance(error, StorageError) and error.errno not in (errno.EIO, errno.EISDIR):
+                raise  # an outage says nothing about the data
+            findings.append((number, str(error)))
+        advance(_nbytes((number, array, position)))
+    return findings
+
+
+def _check_metadata(
+    store: Store, files: list[tuple[str, bytes]], advance: Advance
+) -> list[tuple[str, str]]:
+    """zshard reads only the manifest, but other Zarr readers rely on these."""
+
+    def meaning(data: bytes | None) -> Any:
+        try:
+            return {**json.loads(data or b""), "attributes": None, "storage_transformers": None}
+        except (ValueError, TypeError, RecursionError):
+            return None
+
+    return [
+        (
+            keys.display_name(key.rpartition("/")[0]),
+            f"{store.where(key)} is missing or changed. zshard can still load the data, but other "
+            "Zarr readers cannot; reshard writes a sound copy",
+        )
+        for key, expected in files
+        if meaning(store.get(key, limits.DOCUMENT_BYTES)) != meaning(expected)
+    ]

@@ -1,0 +1,1 @@
+"""Plans, Dask graphs, block reads and chunk writes."""

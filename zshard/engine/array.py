@@ -1,0 +1,119 @@
+"""What the planner reads from: an array, in any format, divided into chunks."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple
+
+from zshard.engine.scratch import WINDOW, NDArray, scratch_array
+from zshard.errors import CorruptCheckpointError
+from zshard.format.chunk import Damage
+from zshard.format.dtypes import DType
+from zshard.format.manifest import Framework
+from zshard.geometry.box import Box, Shape
+from zshard.geometry.grid import Grid
+from zshard.storage.store import Store
+
+
+class Cost(NamedTuple):
+    nbytes: int
+    requests: int
+
+
+class Part(NamedTuple):
+    """A box of at most one window, inside one chunk."""
+
+    position: Shape
+    in_chunk: Box
+    in_request: Box
+
+
+class Array(ABC):
+    """A stored array. It holds no data or handle, so it can be sent to a worker."""
+
+    has_checksums = False
+
+    def __init__(
+        self, name: str, store: Store, dtype: DType, grid: Grid, framework: Framework
+    ) -> None:
+        self.name = name
+        self.store = store
+        self.dtype = dtype
+        self.grid = grid
+        self.framework = framework
+
+    @cached_property
+    def token(self) -> str:
+        """Equal only for equal data. A path is not enough, since it may be overwritten."""
+        return secrets.token_hex(16)
+
+    @property
+    def cost_key(self) -> Hashable:
+        """Equal for arrays whose reads cost the same."""
+        return self
+
+    @property
+    def shape(self) -> Shape:
+        return self.grid.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def tile(self) -> Shape | None:
+        """The unit that reads should not be cut inside, if there is one."""
+        return None
+
+    @abstractmethod
+    def read(self, position: Shape, box: Box, out: NDArray) -> None:
+        """Fill `out`, of the carrier dtype and any strides, from a box of one chunk."""
+
+    def cost(self, position: Shape, box: Box) -> Cost:
+        """What `read` asks of the store."""
+        return Cost(box.volume * self.dtype.itemsize, 1)
+
+    def verify(self, position: Shape) -> None:
+        """Read one whole chunk, and check all that the format lets us check."""
+        for part in self.parts(self.grid.box(position)):
+            out = scratch_array("verify", part.in_chunk.size, self.dtype.carrier)
+            self.read(position, part.in_chunk, out)
+
+    def parts(self, box: Box) -> Iterator[Part]:
+        """The overlap reads for a box."""
+        if not box.volume:
+            return
+        most = WINDOW // self.dtype.itemsize
+        for position in self.grid.touched(box).points():
+            chunk = self.grid.box(position)
+            overlap = box.intersect(chunk).relative_to(chunk.offset)
+            origin = box.relative_to(chunk.offset).offset
+            for piece in overlap.split_on_tiles(self.tile or chunk.size, most):
+                yield Part(position, piece, piece.relative_to(origin))
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        """Read any box on this thread."""
+        for part in self.parts(box):
+            self.read(part.position, part.in_chunk, out[part.in_request.slices])
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
+
+@contextmanager
+def blaming(what: str, store: Store, key: str) -> Iterator[None]:
+    """Report missing or damaged bytes as an error that names the tensor and the file."""
+    try:
+        yield
+    except (FileNotFoundError, EOFError, Damage) as error:
+        reason = "it is missing" if isinstance(error, FileNotFoundError) else "it is cut short"
+        raise CorruptCheckpointError(
+            f"cannot read {what!r} from {store.where(key)}: "
+            f"{error if isinstance(error, Damage) else reason}. If the checkpoint was being "
+            "replaced, open it again; otherwise restore the file, or load the rest with select="
+        ) from None

@@ -1,0 +1,100 @@
+"""An opened checkpoint: a tree whose leaves are arrays, plain values and values kept aside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from zshard.engine.array import Array
+from zshard.errors import listing, warn
+from zshard.format import tree as trees
+from zshard.format.selection import Selection
+from zshard.format.tree import Path
+from zshard.storage.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class LargeValue:
+    """A plain value that is read only when it is wanted."""
+
+    read: Callable[[], Any]
+
+
+class RankValues(Mapping[int, Any]):
+    """A value for each of some ranks, each read only when it is wanted."""
+
+    def __init__(self, runs: Sequence[range], read: Callable[[int], Any]) -> None:
+        self._runs, self._read = runs, read
+
+    def __getitem__(self, rank: int) -> Any:
+        if rank not in self:
+            raise KeyError(rank)
+        return self._read(int(rank))
+
+    def __contains__(self, rank: object) -> bool:
+        return any(rank in run for run in self._runs)
+
+    def __iter__(self) -> Iterator[int]:
+        return (rank for run in self._runs for rank in run)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._runs))
+
+    def map(self, function: Callable[[Any], Any]) -> RankValues:
+        return RankValues(self._runs, lambda rank: function(self._read(rank)))
+
+    def __repr__(self) -> str:
+        return f"<a value for each of {len(self):,} ranks>"
+
+
+@dataclass(frozen=True)
+class Contents:
+    store: Store
+    format: str
+    tree: Any
+    attrs: dict[Any, Any] = field(default_factory=dict)
+    world_size: int = 1
+    metadata: Callable[[], dict[str, bytes]] = dict  # what each file for other readers should hold
+
+    def view(self, selection: Selection) -> Any:
+        """The selected and renamed tree, with its large values read."""
+
+        def read_large(path: Path, leaf: Any) -> Any:
+            wanted = type(leaf) is LargeValue and selection.may_reach(trees.name_of(path))
+            return leaf.read() if wanted else leaf
+
+        return selection.apply(trees.map_leaves(read_large, self.tree))
+
+
+def arrays_in(tree: Any) -> dict[str, Array]:
+    """A tree's arrays by name. Tied names give the same object."""
+    return {name: array for name, (_, array) in located_arrays(tree).items()}
+
+
+def located_arrays(tree: Any) -> dict[str, tuple[Path, Array]]:
+    found = [(path, leaf) for path, leaf in trees.leaves(tree) if isinstance(leaf, Array)]
+    return dict(zip(trees.unique_names(path for path, _ in found), found, strict=True))
+
+
+def for_rank(tree: Any, rank: int | None, borrowed: list[str] | None = None) -> Any:
+    """The tree as one rank saved it. Where it saved nothing, take the lowest rank's and note it."""
+
+    def choose(path: Path, leaf: Any) -> Any:
+        if type(leaf) is not RankValues:
+            return leaf
+        if rank is not None and rank in leaf:
+            return leaf[rank]
+        if borrowed is not None:
+            borrowed.append(trees.name_of(path))
+        return leaf[next(iter(leaf))]
+
+    return trees.map_leaves(choose, tree)
+
+
+def warn_of_borrowing(names: list[str]) -> None:
+    if names:
+        warn(
+            f"{listing(names)} had a value for each rank of the save; using the lowest rank's. "
+            "zshard.open(path).tree has them all"
+        )

@@ -1,0 +1,169 @@
+"""Running tasks as a Dask graph: on this process's threads, or on a cluster."""
+
+from __future__ import annotations
+
+import queue
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import dask.local
+from dask.task_spec import Task, TaskRef
+
+from zshard.errors import UnsupportedValueError
+
+T = TypeVar("T")
+
+# Told how many more bytes are done. It may raise, to stop the work.
+Advance = Callable[[int], None]
+
+# Opening a file costs about as much as moving this many bytes.
+ITEM_BYTES = 256 << 10
+
+
+def ignore(nbytes: int) -> None:
+    """Progress that nobody watches."""
+
+
+class Job(NamedTuple, Generic[T]):
+    """One task. `call` gets an `Advance`, and then the results of the keys that it `needs`."""
+
+    call: Callable[..., T]
+    nbytes: int
+    needs: tuple[Any, ...] = ()
+
+
+def batched(items: Iterable[T], nbytes: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        total += nbytes(item) + ITEM_BYTES
+        if total >= most:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def check_client(client: Any) -> None:
+    if client is not None and not hasattr(client, "scheduler_info"):
+        raise UnsupportedValueError(
+            f"client= takes a distributed.Client, not a {type(client).__name__}; "
+            "for an address, pass distributed.Client(address)"
+        )
+
+
+def run(
+    label: str,
+    jobs: Sequence[Job[T]],
+    *,
+    threads: int,
+    client: Any = None,
+    advance: Advance = ignore,
+    inputs: Mapping[Any, Any] | None = None,
+) -> list[T]:
+    """Run jobs and return their results. `inputs` is the graph of whatever they need."""
+    check_client(client)
+    # Keys are new each time, or a cluster would answer with the results of an earlier run.
+    name = f"zshard-{label}-{secrets.token_hex(8)}"
+    keys = [(name, index) for index in range(len(jobs))]
+
+    def graph(advance: Advance) -> dict[Any, Any]:
+        tasks = {
+            key: Task(key, job.call, advance, *map(TaskRef, job.needs))
+            for key, job in zip(keys, jobs, strict=True)
+        }
+        return {**(inputs or {}), **tasks}
+
+    if not jobs:
+        return []
+    if client is not None:
+        futures = client.get(graph(ignore), keys, sync=False)
+        wait_for(futures, [job.nbytes for job in jobs], client, advance)
+        return list(client.gather(futures))
+    with _Pool(threads if len(jobs) > 1 or inputs else 0, advance) as pool:
+        results = dask.local.get_async(
+            pool.submit, max(pool.size, 1), graph(pool.advance), keys, callbacks=(), chunksize=1
+        )
+    return list(results)
+
+
+def wait_for(futures: Sequence[Any], sizes: Sequence[int], client: Any, advance: Advance) -> None:
+    """Wait for a cluster's futures. The first failure cancels the rest, and is raised."""
+    from distributed import as_completed
+
+    nbytes = {future.key: size for future, size in zip(futures, sizes, strict=True)}
+    try:
+        for future in as_completed(futures, loop=client.loop):
+            if future.status in ("error", "cancelled"):
+                future.result()
+            advance(nbytes[future.key])
+    except BaseException:
+        with suppress(Exception):
+            client.cancel(futures)
+        raise
+
+
+class _Stopped(Exception):
+    """Ends a task whose sibling has failed."""
+
+
+class _Pool:
+    """Threads for Dask's local scheduler.
+
+    Dask's own pool differs in two ways that matter. It lets tasks run on after one has failed,
+    into buffers and folders that the caller is cleaning up. And like every ThreadPoolExecutor it
+    refuses work once Python begins to exit, which would cut a background save short.
+    """
+
+    def __init__(self, size: int, advance: Advance) -> None:
+        self._advance = advance
+        self._stopping = False
+        self._lock = threading.Lock()
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no threads while exiting
+            for _ in range(size):
+                thread = threading.Thread(target=self._work, name="zshard-io", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        self.size = len(self._threads)
+
+    def advance(self, nbytes: int) -> None:
+        if self._stopping:
+            raise _Stopped
+        with self._lock:
+            self._advance(nbytes)
+
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def call() -> None:
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
+
+        if self._threads:
+            self._queue.put(call)
+        else:
+            call()
+        return future
+
+    def _work(self) -> None:
+        while (call := self._queue.get()) is not None:
+            call()
+
+    def __enter__(self) -> _Pool:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopping = True
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join()

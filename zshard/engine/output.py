@@ -1,0 +1,156 @@
+"""A checkpoint being written: each writer's share of it, and the coordinator's commit."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from zshard.engine.graph import Advance, Job, batched, run
+from zshard.engine.stored import CHECKPOINT, GROUP, zarr_metadata
+from zshard.engine.writer import ChunkWrite, Destination, Packed
+from zshard.errors import UnsupportedValueError, listing, warn
+from zshard.format import keys, values
+from zshard.format.form import COMPRESSIONS
+from zshard.format.manifest import Catalog, Manifest, encode_rank_document
+from zshard.format.table import ENTRY_BYTES, Slots
+from zshard.format.values import Json
+from zshard.storage import commit
+from zshard.storage.local import TEMPORARY
+from zshard.storage.store import Store
+
+_MANY_OBJECTS = 20_000
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that everything which writes a checkpoint takes."""
+
+    overwrite: bool = False
+    compression: str | None = None
+    layout: str = "plain"
+
+    def __post_init__(self) -> None:
+        if self.compression not in (None, *COMPRESSIONS):
+            raise UnsupportedValueError(
+                f"compression= takes None, {listing(COMPRESSIONS)}, not {self.compression!r}"
+            )
+        if self.layout not in ("plain", "packed"):
+            raise UnsupportedValueError(f"layout= takes 'plain' or 'packed', not {self.layout!r}")
+
+    @property
+    def packed(self) -> bool:
+        return self.layout == "packed"
+
+
+def encode_attrs(attrs: Mapping[Any, Any] | None) -> Json:
+    if attrs is not None and not isinstance(attrs, Mapping):
+        raise UnsupportedValueError(f"attrs= takes a dict, not a {type(attrs).__name__}")
+    return values.encode(dict(attrs or {}), ("attrs",))
+
+
+def new_save_id() -> str:
+    return secrets.token_hex(16)
+
+
+def write_jobs(
+    destination: Destination, chunks: Iterable[ChunkWrite], task_bytes: int
+) -> list[Job[Packed | None]]:
+    return [
+        Job(partial(destination.write, batch), sum(item.nbytes for item in batch))
+        for batch in batched(chunks, lambda item: item.nbytes, task_bytes)
+    ]
+
+
+def _write_all(store: Store, objects: list[tuple[str, bytes]], advance: Advance) -> None:
+    with store.batch() as write:
+        for key, data in objects:
+            write(key, partial(list, [data]), len(data))
+
+
+def _put_all(store: Store, objects: dict[str, bytes]) -> None:
+    batches = batched(objects.items(), lambda pair: len(pair[1]), store.task_bytes // 4)
+    jobs = [Job(partial(_write_all, store, batch), 0) for batch in batches]
+    run("metadata", jobs, threads=store.write_threads)
+
+
+def write_rank_documents(
+    destination: Destination, documents: Iterable[tuple[Catalog, dict[int, Json]]]
+) -> None:
+    objects = {}
+    for catalog, stored in documents:
+        folder = keys.rank_folder(destination.save_id, catalog.scope - 1)
+        document = encode_rank_document(destination.save_id, catalog, stored)
+        objects[f"{folder}/{keys.METADATA}"] = document
+        if not destination.packed:
+            objects |= zarr_metadata(catalog, chunkless_only=True)
+    _put_all(destination.store, objects)
+
+
+class Output:
+    """The coordinator's hold on a path, from before the first byte until the commit."""
+
+    def __init__(
+        self, target: Store, save_id: str, catalog: Catalog, options: Options, *, on_cluster: bool
+    ) -> None:
+        if not options.packed and catalog.chunks > _MANY_OBJECTS:
+            warn(
+                f"this checkpoint takes {catalog.chunks:,} files, one for each shard of each "
+                "tensor; layout='packed' takes a few for each writer"
+            )
+        self._catalog = catalog
+        self._commit = commit.begin(target, CHECKPOINT, options.overwrite)
+        self.ticket = self._commit.ticket
+        self.destination = Destination(self._commit.store, save_id, options.packed, on_cluster)
+        self.abort = self._commit.abort
+
+    def commit(
+        self,
+        tree: Json,
+        attrs: Json,
+        world_size: int,
+        packs: Sequence[Packed | None],
+        has_rank_documents: bool,
+    ) -> None:
+        store, save_id, packed, may_repeat = self.destination
+        written = [pack for pack in packs if pack is not None]
+        slots = self._write_table(written, world_size) if packed else None
+        if not packed:
+            # An array with chunks was described by one of their writers.
+            objects = zarr_metadata(self._catalog, chunkless_only=True)
+            if has_rank_documents:
+                objects[f"{keys.private_folder(save_id)}/{keys.METADATA}"] = GROUP
+            _put_all(store, objects)
+        if may_repeat:
+            self._delete_abandoned_attempts(written)
+        self._commit.commit(
+            Manifest(save_id, world_size, slots, attrs, self._catalog, tree).encode()
+        )
+
+    def _write_table(self, packs: list[Packed], world_size: int) -> Slots:
+        scopes = np.array([scope for pack in packs for scope in pack.scopes], np.int64)
+        numbers = np.array([number for pack in packs for number in pack.numbers], np.int64)
+        slots = Slots(self._catalog.chunks, int(numbers[scopes > 0].max(initial=-1)) + 1)
+        table = np.zeros(slots.of(world_size + 1, 0), f"V{ENTRY_BYTES}")
+        rows = np.where(
+            scopes == 0, numbers, slots.shared + (scopes - 1) * slots.per_rank + numbers
+        )
+        table[rows] = np.frombuffer(b"".join(pack.entries for pack in packs), table.dtype)
+        self.destination.store.put(keys.table_key(self.destination.save_id), table.tobytes())
+        return slots
+
+    def _delete_abandoned_attempts(self, packs: list[Packed]) -> None:
+        store, save_id = self.destination[:2]
+        used = {keys.pack_key(save_id, pack.pack) for pack in packs}
+        prefix = keys.pack_key(save_id, 0).rstrip("0")
+        store.delete(
+            [
+                key
+                for key in store.files()
+                if TEMPORARY.search(key) or (key.startswith(prefix) and key not in used)
+            ]
+        )

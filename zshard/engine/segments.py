@@ -1,0 +1,124 @@
+"""Which runs of bytes hold a box, and where in a buffer they go. Pure arithmetic."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import lru_cache
+from operator import mul
+from typing import Any, NamedTuple
+
+from zshard.engine.scratch import WINDOW
+from zshard.format.chunk import CHECKSUM, Tiling
+from zshard.geometry.box import Box, Shape, flat_index, row_major_strides
+
+# Reading over a smaller gap is cheaper than another request.
+_GAP_BYTES = 32 << 10
+
+
+class Span(NamedTuple):
+    box: Box
+    start: int
+    stop: int
+
+
+def spans(box: Box, strides: Shape, itemsize: int, most: int) -> Iterator[Span]:
+    """Cut a box of strided bytes into dense runs of at most `most` bytes."""
+    start = sum(map(mul, box.offset, strides))
+    length = itemsize + sum((size - 1) * step for size, step in zip(box.size, strides, strict=True))
+    dims = [dim for dim, size in enumerate(box.size) if size > 1]
+    if dims:
+        dim = max(dims, key=strides.__getitem__)
+        inner = length - (box.size[dim] - 1) * strides[dim]
+        sparse = strides[dim] - inner > _GAP_BYTES
+        if sparse or length > most:
+            step = 1 if sparse or inner >= most else (most - inner) // strides[dim] + 1
+            for at in range(box.offset[dim], box.stop[dim], step):
+                slab = box.along(dim, at, min(step, box.stop[dim] - at))
+                yield from spans(slab, strides, itemsize, most)
+            return
+    yield Span(box, start, start + length)
+
+
+class Segment(NamedTuple):
+    """The same whole blocks from each of some tiles that lie side by side.
+
+    They are read to evenly spaced places in a buffer, so that one strided copy moves them all and
+    writes the destination in order. That is 1.6 times as fast as a copy for each tile.
+    """
+
+    tiles: range
+    start: int
+    stop: int
+    at: int  # in the buffer
+    spacing: int
+    skip: int  # from `at` to the first element wanted
+    shape: Shape
+    strides: Shape
+    destination: tuple[Any, ...]
+
+
+class _Run(NamedTuple):
+    """Along one dim: `tiles` tiles from `first`, the same slice of each, going to `out`."""
+
+    first: int
+    tiles: int
+    low: int
+    length: int
+    out: int
+
+
+def _runs(offset: int, size: int, edge: int, join: bool) -> Iterator[_Run]:
+    at, stop = offset, offset + size
+    while at < stop:
+        first, low = divmod(at, edge)
+        length = min(edge - low, stop - at)
+        count = (stop - at) // edge if join and length == edge else 1
+        yield _Run(first, count, low, length, at - offset)
+        at += count * length
+
+
+@lru_cache(maxsize=1024)
+def windows(tiling: Tiling, box: Box) -> list[list[Segment]]:
+    """The segments for a box of a chunk, grouped so that each group fits one buffer."""
+    groups: list[list[Segment]] = [[]]
+    used = 0
+    for segment in _segments(tiling, box):
+        size = segment.spacing * len(segment.tiles)
+        if used and used + size > WINDOW + (WINDOW >> 3):
+            groups.append([])
+            used = 0
+        groups[-1].append(segment._replace(at=used))
+        used += size
+    return groups
+
+
+def _segments(tiling: Tiling, box: Box) -> Iterator[Segment]:
+    strides = row_major_strides(tiling.tile, tiling.itemsize)
+    last = len(strides) - 1
+    dims = zip(box.offset, box.size, tiling.tile, strict=True)
+    runs = [list(_runs(*along, dim == last)) for dim, along in enumerate(dims)]
+    for corner in itertools.product(*runs):
+        first = flat_index(tuple(run.first for run in corner), tiling.counts)
+        count = corner[-1].tiles if corner else 1
+        inside = Box(tuple(run.low for run in corner), tuple(run.length for run in corner))
+        # A block that is a whole tile is read whole, so cutting it up would only repeat the read.
+        pieces = spans(inside, strides, tiling.itemsize, WINDOW)
+        for span in pieces if tiling.blocks > 1 else [_whole(inside, strides, tiling)]:
+            start = span.start - span.start % tiling.block
+            stop = min(span.stop + -span.stop % tiling.block, tiling.tile_bytes)
+            spacing = stop - start + CHECKSUM.size
+            out = span.box.relative_to(inside.offset).shift(tuple(run.out for run in corner))
+            shape, steps = out.size, strides
+            if count > 1:
+                shape = (*shape[:-1], count, shape[-1])
+                steps = (*strides[:-1], spacing, strides[-1])
+                out = out.along(last, out.offset[-1], count * out.size[-1])
+            tiles = range(first, first + count)
+            yield Segment(
+                tiles, start, stop, 0, spacing, span.start - start, shape, steps, out.slices
+            )
+
+
+def _whole(box: Box, strides: Shape, tiling: Tiling) -> Span:
+    return Span(box, sum(map(mul, box.offset, strides)), tiling.tile_bytes)

@@ -1,0 +1,67 @@
+"""One rank's shard of an array, as an array of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from zshard.engine.array import Array, Cost, Part
+from zshard.engine.contents import located_arrays
+from zshard.engine.scratch import NDArray
+from zshard.format import tree as trees
+from zshard.geometry.box import Box, Shape
+from zshard.geometry.grid import Grid
+from zshard.geometry.layout import Shard
+from zshard.geometry.sharding import Assignment, Sharding
+
+
+class ShardView(Array):
+    """Its parts are positions and boxes of the array beneath it."""
+
+    def __init__(self, array: Array, shard: Shard) -> None:
+        grid = Grid.regular(shard.shape, shard.shape)
+        super().__init__(array.name, array.store, array.dtype, grid, array.framework)
+        self._array, self._shard = array, shard
+
+    def parts(self, box: Box) -> Iterator[Part]:
+        for piece in self._shard.pieces:
+            local = Box(piece.local, piece.box.size).intersect(box)
+            wanted = local.relative_to(piece.local).shift(piece.box.offset)
+            start = local.relative_to(box.offset).offset
+            for part in self._array.parts(wanted):
+                yield Part(part.position, part.in_chunk, part.in_request.shift(start))
+
+    def read(self, position: Shape, box: Box, out: NDArray) -> None:
+        self._array.read(position, box, out)
+
+    def cost(self, position: Shape, box: Box) -> Cost:
+        return self._array.cost(position, box)
+
+
+class ShardedTree:
+    """A stored tree with a sharding's rules applied to its names."""
+
+    def __init__(self, tree: Any, sharding: Sharding) -> None:
+        self._tree = tree
+        located = located_arrays(tree)
+        self.arrays = {name: array for name, (_, array) in located.items()}
+        self.names = {path: name for name, (path, _) in located.items()}
+        self.assignment = Assignment(sharding, {n: array.shape for n, array in self.arrays.items()})
+
+    def views(self, rank: int) -> dict[str, ShardView]:
+        """Each array as one rank holds it. Tied names with the same shard stay one object."""
+        coordinate = self.assignment.coordinate(rank)
+        made: dict[tuple[Array, Shard], ShardView] = {}
+        views = {}
+        for name, array in self.arrays.items():
+            key = array, self.assignment.shard(name, coordinate)
+            views[name] = made.get(key) or made.setdefault(key, ShardView(*key))
+        return views
+
+    def tree_of(self, rank: int) -> Any:
+        views = self.views(rank)
+
+        def local(path: trees.Path, leaf: Any) -> Any:
+            return views[self.names[path]] if isinstance(leaf, Array) else leaf
+
+        return trees.map_leaves(local, self._tree, keep_groups=True)

@@ -1,0 +1,1 @@
+"""The stored format, as functions between values and bytes. No I/O."""

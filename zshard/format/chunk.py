@@ -1,0 +1,128 @@
+"""The bytes of a chunk: tiles, then zshard's footer, then Zarr's index."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from fastcrc import crc32
+
+from zshard.format.form import BLOSC_LEVEL, Form
+from zshard.geometry.box import Shape
+
+# fastcrc releases the GIL on large buffers, and continues from an earlier checksum.
+crc32c = crc32.iscsi
+
+CHECKSUM = struct.Struct("<I")
+ABSENT = 2**64 - 1
+_IDENTITY = struct.Struct("<16sIQI")
+
+
+class Damage(Exception):
+    """Stored bytes are not what was written. The reader adds which tensor and file."""
+
+
+class Identity(NamedTuple):
+    """Which chunk of which save this is. Scope 0 is the manifest; r + 1 is rank r's document."""
+
+    save_id: str
+    scope: int
+    number: int
+
+    def pack(self, block: int) -> bytes:
+        return _IDENTITY.pack(bytes.fromhex(self.save_id), self.scope, self.number, block)
+
+
+class Tiling(NamedTuple):
+    """How one chunk divides into tiles and blocks."""
+
+    tile: Shape
+    counts: Shape
+    tiles: int
+    itemsize: int
+    tile_bytes: int
+    block: int
+    blocks: int  # in each tile
+    indexed: bool
+
+    @property
+    def footer_bytes(self) -> int:
+        return 4 * self.tiles * self.blocks + _IDENTITY.size + CHECKSUM.size
+
+    @property
+    def tail_bytes(self) -> int:
+        return self.footer_bytes + (16 * self.tiles + CHECKSUM.size if self.indexed else 0)
+
+
+@lru_cache(maxsize=1024)
+def _tiling(extent: Shape, tile: Shape | None, itemsize: int, block: int) -> Tiling:
+    shape = extent if tile is None else tile
+    counts = tuple(length // edge for length, edge in zip(extent, shape, strict=True))
+    tile_bytes = math.prod(shape) * itemsize
+    blocks = -(-tile_bytes // block)
+    indexed = tile is not None
+    return Tiling(shape, counts, math.prod(counts), itemsize, tile_bytes, block, blocks, indexed)
+
+
+def tiling_of(form: Form, position: Shape) -> Tiling:
+    return _tiling(form.extent(position), form.tile, form.dtype.itemsize, form.block)
+
+
+class Tail(NamedTuple):
+    """A chunk's index, as offset and size pairs, and its running checksums, block by block."""
+
+    places: Sequence[int]
+    sums: Sequence[int]
+
+
+def seal(data: bytes) -> bytes:
+    return data + CHECKSUM.pack(crc32c(data))
+
+
+def unseal(sealed: bytes | memoryview, what: str) -> memoryview:
+    view = memoryview(sealed)
+    if len(view) < 4 or view[-4:] != CHECKSUM.pack(crc32c(view[:-4])):
+        raise Damage(f"{what} fails its checksum")
+    return view[:-4]
+
+
+def encode_tail(tiling: Tiling, identity: Identity, tail: Tail) -> bytes:
+    footer = seal(np.asarray(tail.sums, "<u4").tobytes() + identity.pack(tiling.block))
+    return footer + seal(np.asarray(tail.places, "<u8").tobytes()) if tiling.indexed else footer
+
+
+def decode_tail(tiling: Tiling, identity: Identity, data: bytes | memoryview) -> Tail:
+    if len(data) != tiling.tail_bytes:
+        raise Damage("it is cut short")
+    view, split = memoryview(data), tiling.footer_bytes
+    places: Sequence[int] = (0, tiling.tile_bytes + CHECKSUM.size)
+    if tiling.indexed:
+        places = unseal(view[split:], "its index").cast("Q")
+    footer = unseal(view[:split], "its footer")
+    if footer[-_IDENTITY.size :] != identity.pack(tiling.block):
+        if footer[-_IDENTITY.size :][:16].hex() != identity.save_id:
+            raise Damage("it belongs to another save")
+        raise Damage("it belongs to another array or position")
+    return Tail(places, footer[: -_IDENTITY.size].cast("I"))
+
+
+def compress(tile: np.ndarray[Any, Any], compression: str) -> bytes:
+    from numcodecs import blosc
+
+    return bytes(blosc.compress(tile, compression.encode(), BLOSC_LEVEL, blosc.BITSHUFFLE, 0))
+
+
+def decompress(data: memoryview, out: memoryview) -> None:
+    from numcodecs import blosc
+
+    # Blosc trusts the sizes in its header.
+    if len(data) < 16 or struct.unpack_from("<I4xI", data, 4) != (len(out), len(data)):
+        raise Damage("a compressed tile has the wrong size")
+    try:
+        blosc.decompress(data, out)
+    except RuntimeError:
+        raise Damage("a tile does not decompress") from None

@@ -1,0 +1,145 @@
+"""Element types. Inside zshard data moves as bytes; a dtype matters at the edges and in casts."""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from zshard.errors import UnsupportedValueError, nearest
+
+Family = Literal["bool", "int", "float", "complex", "opaque"]
+
+# Zarr's extension names, which ml_dtypes and torch share.
+EXTENSION_FLOATS = {
+    "bfloat16": 2,
+    "float8_e4m3fn": 1,
+    "float8_e4m3fnuz": 1,
+    "float8_e5m2": 1,
+    "float8_e5m2fnuz": 1,
+    "float8_e8m0fnu": 1,
+}
+_NUMPY_PREFIX = "numpy:"
+
+
+class DType(NamedTuple):
+    name: str
+    itemsize: int
+    family: Family
+
+    @property
+    def carrier(self) -> np.dtype[Any]:
+        """A NumPy dtype of the same size that copies every bit pattern unchanged."""
+        return _carrier(self.itemsize)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """The dtype that users see. A torch-only type shows as unsigned integers."""
+        if self.name in EXTENSION_FLOATS:
+            import ml_dtypes  # slow to import, and most work never needs it
+
+            return np.dtype(getattr(ml_dtypes, self.name))
+        if self.name.startswith(_NUMPY_PREFIX):
+            return _parse_numpy(self.name)
+        return self.carrier if self.family == "opaque" else np.dtype(self.name)
+
+    @property
+    def in_torch(self) -> bool:
+        return not self.name.startswith(_NUMPY_PREFIX)
+
+    @property
+    def zarr_name(self) -> str:
+        if self.family != "opaque":
+            return self.name
+        return f"{'uint' if self.carrier.kind == 'u' else 'r'}{8 * self.itemsize}"
+
+    @property
+    def zarr_fill(self) -> Any:
+        if self.name in EXTENSION_FLOATS:
+            return "0x" + "00" * self.itemsize
+        if self.family == "opaque" and self.carrier.kind == "V":
+            return [0] * self.itemsize
+        return {"bool": False, "complex": [0, 0]}.get(self.family, 0)
+
+
+@lru_cache
+def _carrier(itemsize: int) -> np.dtype[Any]:
+    return np.dtype(f"<u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}")
+
+
+_TORCH_ONLY = {
+    "complex32": 4,
+    "bits16": 2,
+    **dict.fromkeys(["float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2"], 1),
+    **{f"{sign}int{bits}": 1 for sign in ("", "u") for bits in range(1, 8)},
+}
+_NAMED = {
+    dtype.name: dtype
+    for dtype in (
+        DType("bool", 1, "bool"),
+        *(DType(f"{sign}int{8 * n}", n, "int") for sign in ("", "u") for n in (1, 2, 4, 8)),
+        *(DType(f"float{8 * n}", n, "float") for n in (2, 4, 8)),
+        *(DType(f"complex{8 * n}", n, "complex") for n in (8, 16)),
+        *(DType(name, n, "float") for name, n in EXTENSION_FLOATS.items()),
+        *(DType(name, n, "opaque") for name, n in _TORCH_ONLY.items()),
+    )
+}
+TORCH_NAMES = tuple(_NAMED)
+
+
+def named(name: str) -> DType:
+    if name in _NAMED:
+        return _NAMED[name]
+    if name.startswith(_NUMPY_PREFIX):
+        return DType(name, _parse_numpy(name).itemsize, "opaque")
+    raise UnsupportedValueError(f"dtype {name!r} is not one that zshard has{nearest(name, _NAMED)}")
+
+
+@lru_cache(maxsize=256)
+def of_numpy(dtype: np.dtype[Any]) -> DType:
+    """The type that stores a NumPy dtype. Numbers are stored little-endian."""
+    if dtype.name in _NAMED and dtype.name not in _TORCH_ONLY:
+        return _NAMED[dtype.name]
+    if not dtype.hasobject and dtype.itemsize and dtype.type.__module__ == "numpy":
+        stored = _NUMPY_PREFIX + json.dumps(dtype.descr if dtype.names else dtype.str)
+        if _parse_numpy(stored) == dtype:
+            return DType(stored, dtype.itemsize, "opaque")
+    raise UnsupportedValueError(f"NumPy dtype {dtype} cannot be stored; convert it to numbers")
+
+
+def float_option(value: object) -> DType | None:
+    """Read a `dtype=` argument: a name, or a NumPy or torch dtype."""
+    if value is None:
+        return None
+    if isinstance(value, str) or type(value).__module__ == "torch":
+        name = str(value).removeprefix("torch.")
+        aliases = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "half": "float16"}
+        dtype = named(aliases.get(name, name))
+    else:
+        try:
+            dtype = of_numpy(np.dtype(value))  # type: ignore[call-overload]
+        except TypeError:
+            raise UnsupportedValueError(f"dtype={value!r} is not a dtype") from None
+    if dtype.family != "float":
+        raise UnsupportedValueError(
+            f"dtype= casts floating-point tensors to another float type, not to {dtype.name}"
+        )
+    return dtype
+
+
+def after_option(stored: DType, option: DType | None) -> DType:
+    return option if option is not None and stored.family == "float" else stored
+
+
+def _parse_numpy(name: str) -> np.dtype[Any]:
+    def fields(description: Any) -> Any:
+        if isinstance(description, str):
+            return description
+        return [(field, fields(kind), *map(tuple, shape)) for field, kind, *shape in description]
+
+    dtype = np.lib.format.descr_to_dtype(fields(json.loads(name.removeprefix(_NUMPY_PREFIX))))
+    if dtype.hasobject or not dtype.itemsize:
+        raise UnsupportedValueError(f"dtype {name!r} does not describe plain bytes")
+    return dtype

@@ -1,0 +1,234 @@
+"""The manifest and the rank documents: checksummed JSON in the attributes of a Zarr group."""
+
+from __future__ import annotations
+
+import json
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+from zshard.errors import CorruptCheckpointError, UnsupportedValueError, ZshardError
+from zshard.format import keys, limits
+from zshard.format.chunk import crc32c
+from zshard.format.dtypes import DType
+from zshard.format.form import GROUP_METADATA, Form, count_uneven_edges
+from zshard.format.limits import is_within
+from zshard.format.table import Slots
+from zshard.format.tiling import choose_form
+from zshard.format.tree import Path, name_of
+from zshard.format.values import Encoded, Json, canonical, decode
+from zshard.geometry.grid import Grid
+
+VERSION = 1
+Framework = Literal["torch", "numpy"]
+
+
+class Record(NamedTuple):
+    """One stored array. Its chunks are numbered from `first`, row-major, within its scope."""
+
+    folder: str
+    form: Form
+    framework: Framework
+    scope: int
+    first: int
+
+
+class Catalog:
+    """The arrays of one document: the manifest (scope 0), or a rank's (scope rank + 1)."""
+
+    def __init__(self, save_id: str, scope: int = 0) -> None:
+        self.records: list[Record] = []
+        self.chunks = 0
+        self.scope = scope
+        self._folders = keys.Folders(keys.rank_folder(save_id, scope - 1) if scope else "")
+
+    def add(
+        self, path: Path, dtype: DType, grid: Grid, framework: Framework, compression: str | None
+    ) -> int:
+        """Choose a new array's folder and form, and return its number."""
+        form = choose_form(dtype, grid, compression)
+        if violation := form.violation():
+            raise UnsupportedValueError(f"cannot store {name_of(path)!r}: it {violation}")
+        folder = self._folders.array((name_of(path),) if self.scope else path)
+        self._append(folder, form, framework)
+        return len(self.records) - 1
+
+    def _append(self, folder: str, form: Form, framework: Framework) -> None:
+        self.records.append(Record(folder, form, framework, self.scope, self.chunks))
+        self.chunks += form.grid.size
+
+    def to_json(self) -> Json:
+        forms = dict.fromkeys(record.form for record in self.records)
+        numbers = {form: number for number, form in enumerate(forms)}
+        described = [form.to_json() for form in forms]
+        if excess := _excess_edges(described):
+            raise UnsupportedValueError(f"cannot store this state: {excess}")
+        arrays = [
+            [record.folder, numbers[record.form], record.framework] for record in self.records
+        ]
+        return {"forms": described, "arrays": arrays}
+
+    @staticmethod
+    def from_json(document: Json, save_id: str, scope: int = 0) -> Catalog:
+        if excess := _excess_edges(document["forms"]):
+            raise ValueError(excess)
+        forms = [Form.from_json(form) for form in document["forms"]]
+        catalog = Catalog(save_id, scope)
+        for folder, number, framework in document["arrays"]:
+            if not keys.is_safe(folder):
+                raise ValueError(f"it places an array at {folder!r}, which is not a safe key")
+            if not is_within(number, 0, len(forms) - 1) or framework not in ("torch", "numpy"):
+                raise ValueError(f"the record of {folder!r} is invalid")
+            catalog._append(folder, forms[number], framework)
+        return catalog
+
+
+def _excess_edges(forms: Json) -> str | None:
+    if sum(map(count_uneven_edges, forms)) > limits.UNEVEN_EDGES:
+        return f"its uneven grids have more edges than the limit of {limits.UNEVEN_EDGES:,}"
+    return None
+
+
+class Manifest(NamedTuple):
+    save_id: str
+    world_size: int
+    slots: Slots | None  # None in the plain layout
+    attrs: Json
+    catalog: Catalog
+    tree: Json
+
+    def encode(self) -> bytes:
+        return encode_document(
+            {
+                "save_id": self.save_id,
+                "world_size": self.world_size,
+                "layout": "plain" if self.slots is None else "packed",
+                "rank_slots": 0 if self.slots is None else self.slots.per_rank,
+                "attrs": self.attrs,
+                "tree": self.tree,
+                **self.catalog.to_json(),
+            }
+        )
+
+    @staticmethod
+    def decode(data: bytes, where: str) -> Manifest:
+        with parsing(where):
+            body = decode_document(data, where)
+            save_id, world_size = body["save_id"], body["world_size"]
+            if not re.fullmatch("[0-9a-f]{32}", save_id):
+                raise ValueError("its save id is invalid")
+            if not is_within(world_size, 1, limits.WORLD_SIZE):
+                raise ValueError(
+                    f"its world size is not from 1 to the limit of {limits.WORLD_SIZE:,}"
+                )
+            if (
+                not is_within(body["rank_slots"], 0, 2**32)
+                or type(decode(body["attrs"])) is not dict
+            ):
+                raise ValueError("its attrs or rank slots are invalid")
+            catalog = Catalog.from_json(body, save_id)
+            slots = {"plain": None, "packed": Slots(catalog.chunks, body["rank_slots"])}[
+                body["layout"]
+            ]
+            return Manifest(save_id, world_size, slots, body["attrs"], catalog, body["tree"])
+
+
+def encode_rank_document(save_id: str, catalog: Catalog, values: dict[int, Json]) -> bytes:
+    numbered = {str(number): value for number, value in values.items()}
+    header = {"save_id": save_id, "rank": catalog.scope - 1}
+    return encode_document({**header, "values": numbered, **catalog.to_json()})
+
+
+def decode_rank_document(data: bytes, save_id: str, rank: int, where: str) -> tuple[Catalog, Json]:
+    with parsing(where):
+        body = decode_document(data, where)
+        if (body["save_id"], body["rank"]) != (save_id, rank):
+            raise ValueError("it belongs to another save or rank")
+        return Catalog.from_json(body, save_id, rank + 1), body["values"]
+
+
+def array_node(number: int) -> Encoded:
+    return Encoded({"array": number})
+
+
+def large_value_node(number: int, rank: int) -> Encoded:
+    """Stands for value `number` in one rank's document."""
+    return Encoded({"large": [number, rank]})
+
+
+def per_rank_node(number: int, ranks: Iterable[int]) -> Encoded:
+    """Stands for value `number` in the document of each of these ranks."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank:
+            runs[-1][1] += 1
+        else:
+            runs.append([rank, rank + 1])
+    return Encoded({"per_rank": [number, runs]})
+
+
+def encode_document(body: dict[str, Json]) -> bytes:
+    body = {"version": VERSION, **body}
+    attributes = {"zshard": {**body, "checksum": _checksum(body)}}
+    data = canonical({**GROUP_METADATA, "attributes": attributes}).encode()
+    if len(data) > limits.DOCUMENT_BYTES:
+        raise UnsupportedValueError(
+            f"this state's names and plain values take {len(data):,} bytes, over the limit of "
+            f"{limits.DOCUMENT_BYTES:,}; store large values as arrays"
+        )
+    return data
+
+
+def is_bare_zarr(data: bytes) -> bool:
+    """Whether this zarr.json is sound, and someone else's. `zarr.open` leaves such files."""
+    if b'"save_id"' in data and b'"checksum"' in data:
+        return False
+    try:
+        document = json.loads(data)
+        return document["zarr_format"] == 3 and "zshard" not in (document.get("attributes") or {})
+    except _MALFORMED:
+        return False
+
+
+def decode_document(data: bytes, where: str) -> dict[str, Json]:
+    body: dict[str, Json] = json.loads(data)["attributes"]["zshard"]
+    if type(body["version"]) is int and body["version"] > VERSION:
+        raise UnsupportedValueError(
+            f"{where} has format version {body['version']}, and this zshard reads up to "
+            f"version {VERSION}; upgrade zshard"
+        )
+    if body.pop("checksum") != _checksum(body) or body["version"] != VERSION:
+        raise ValueError("it fails its checksum")
+    return body
+
+
+def _checksum(body: Json) -> str:
+    return f"{crc32c(canonical(body).encode()):08x}"
+
+
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    SyntaxError,
+    struct.error,
+)
+
+
+@contextmanager
+def parsing(where: str) -> Iterator[Any]:
+    """Report any way in which stored metadata fails to parse as damage to that file."""
+    try:
+        yield
+    except ZshardError:
+        raise
+    except _MALFORMED as error:
+        reason = str(error) if type(error) is ValueError else f"it is malformed ({error!r:.200})"
+        raise CorruptCheckpointError(
+            f"{where} is damaged: {reason}. Restore it from a copy, or use another checkpoint"
+        ) from None

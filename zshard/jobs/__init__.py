@@ -1,0 +1,1 @@
+"""Batch jobs, on threads or on a Dask cluster."""

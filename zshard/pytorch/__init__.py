@@ -1,0 +1,1 @@
+"""The torch adapter. Import its modules only once torch is in use."""

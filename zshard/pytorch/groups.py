@@ -1,0 +1,29 @@
+"""Process groups, of which zshard uses only the ranks and the key-value store."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from zshard.errors import MismatchError, UnsupportedValueError
+
+
+def is_initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def global_rank() -> int:
+    return dist.get_rank()
+
+
+def members(group: Any) -> list[int]:
+    """The global ranks of a group, in its own order."""
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise MismatchError(f"rank {dist.get_rank()} is not in group=; only its members may call")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise UnsupportedValueError(f"group= takes a ProcessGroup, not a {type(group).__name__}")
+    return dist.get_process_group_ranks(group or dist.group.WORLD)
+
+
+def key_value_store(prefix: str) -> Any:
+    """The store that the ranks met through. It works whatever the backend, and runs on no GPU."""
+    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())

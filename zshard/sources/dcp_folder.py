@@ -1,0 +1,135 @@
+"""Reading a torch.distributed.checkpoint folder: a pickled index, and a torch.save for each shard."""
+
+from __future__ import annotations
+
+import io
+from functools import partial
+from typing import Any, NamedTuple
+
+from zshard.engine.contents import LargeValue
+from zshard.errors import CorruptCheckpointError, ShardingError, UnsupportedValueError
+from zshard.format import dtypes
+from zshard.format import tree as trees
+from zshard.format.dtypes import DType
+from zshard.format.limits import is_within
+from zshard.format.manifest import parsing
+from zshard.geometry.box import Box, Shape
+from zshard.geometry.grid import grid_of_shards
+from zshard.sources.pickles import Allowed, a_class, a_function, unpickle
+from zshard.sources.strided import Extent, FileArray, StridedArray, checked_key, checked_shape
+from zshard.sources.torch_save import read_saved
+from zshard.storage.store import Store
+
+INDEX = ".metadata"
+_INDEX_BYTES = 4 << 30
+_CLASSES = (
+    "metadata.Metadata",
+    "metadata.TensorStorageMetadata",
+    "metadata.BytesStorageMetadata",
+    "metadata.ChunkStorageMetadata",
+    "metadata.TensorProperties",
+    "metadata.MetadataIndex",
+    "metadata.StorageMeta",
+    "metadata._MEM_FORMAT_ENCODING",
+    "filesystem._StorageInfo",
+)
+_ALLOWED: Allowed = {
+    **{f"torch.distributed.checkpoint.{name}": a_class() for name in _CLASSES},
+    "torch.distributed._shard.sharded_tensor.metadata.TensorProperties": a_class(),
+    "torch.distributed._shard.sharded_tensor.metadata.MEM_FORMAT_ENCODING": a_class(),
+    "torch.serialization._get_layout": a_function(str),
+}
+
+
+class _Item(NamedTuple):
+    key: str
+    section: tuple[int, int]
+
+
+class _DcpArray(StridedArray):
+    def __init__(
+        self, name: str, store: Store, dtype: DType, shape: Shape, shards: dict[Box, _Item]
+    ) -> None:
+        grid = grid_of_shards(name, shape, shards)
+        super().__init__(name, store, dtype, grid, "torch")
+        self._shards = {
+            position: (box, item)
+            for box, item in shards.items()
+            for position in grid.touched(box).points()
+        }
+        self._extents: dict[Box, Extent] = {}
+
+    def extent(self, position: Shape) -> Extent:
+        box, item = self._shards[position]
+        if box not in self._extents:
+            saved = read_saved(self.name, self.store, *item)
+            if not isinstance(saved, FileArray) or (saved.shape, saved.dtype) != (
+                box.size,
+                self.dtype,
+            ):
+                raise CorruptCheckpointError(
+                    f"shard {box} of {self.name!r} in {self.store.where(item.key)} is not what "
+                    f"{INDEX} describes; the folder mixes files from different saves"
+                )
+            self._extents[box] = saved.extent(())
+        key, offset, strides = self._extents[box]
+        inside = self.grid.box(position).relative_to(box.offset).offset
+        return Extent(
+            key, offset + sum(at * step for at, step in zip(inside, strides, strict=True)), strides
+        )
+
+
+def read_folder(store: Store) -> Any:
+    where = store.where(INDEX)
+    with parsing(where):
+        index = unpickle(io.BytesIO(store.get(INDEX, _INDEX_BYTES) or b""), where, _ALLOWED).state
+        items = {
+            (key.state["fqn"], getattr(key.state.get("offset"), "value", None)): _item(
+                info.state, where
+            )
+            for key, info in index["storage_data"].items()
+        }
+        paths = index.get("planner_data") or {}
+        entries = []
+        for fqn, stored in index["state_dict_metadata"].items():
+            path = tuple(
+                trees.Index(key) if type(key) is int else key for key in paths.get(fqn, (fqn,))
+            )
+            name = trees.name_of(path)
+            if stored.state:
+                entries.append(
+                    (path, _array(store, name, stored.state, partial(_lookup, items, fqn)))
+                )
+            else:
+                entries.append(
+                    (path, LargeValue(partial(read_saved, name, store, *items[fqn, None])))
+                )
+        return trees.nest(entries)
+
+
+def _lookup(items: dict[Any, _Item], fqn: str, offset: Shape) -> _Item:
+    return items[fqn, offset]
+
+
+def _item(info: dict[str, Any], where: str) -> _Item:
+    if info.get("transform_descriptors"):
+        raise UnsupportedValueError(
+            f"{where} was saved with the extensions {info['transform_descriptors']}, which zshard "
+            "cannot read; load it with DCP, and save it with zshard.dcp.Writer"
+        )
+    if not (is_within(info["offset"], 0, 2**62) and is_within(info["length"], 0, 2**62)):
+        raise ValueError("an item has an invalid place")
+    return _Item(checked_key(info["relative_path"]), (info["offset"], info["length"]))
+
+
+def _array(store: Store, name: str, stored: dict[str, Any], item_at: Any) -> _DcpArray:
+    boxes = [
+        Box(checked_shape(chunk.state["offsets"].value), checked_shape(chunk.state["sizes"].value))
+        for chunk in stored["chunks"]
+    ]
+    dtype = dtypes.named(stored["properties"].state[0].value)
+    shards = {box: item_at(box.offset) for box in boxes if box.volume}
+    try:
+        return _DcpArray(name, store, dtype, checked_shape(stored["size"].value), shards)
+    except ShardingError as error:
+        raise ValueError(str(error)) from None

@@ -1,0 +1,82 @@
+"""Reading a Hugging Face folder: weight files, with or without an index."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, listing
+from zshard.format import limits
+from zshard.format.manifest import parsing
+from zshard.sources.strided import checked_key
+from zshard.storage.store import Store
+
+INDEX = "model.safetensors.index.json"
+_NUMBERED = re.compile(r"(.*-)(\d+)(-of-(\d{1,6})\.\w+)")
+
+
+def weight_files(store: Store, names: list[str]) -> dict[str, list[str] | None]:
+    """The files that hold the folder's model, each with the tensors that the index puts there."""
+    visible = sorted(name for name in names if not name.startswith("."))
+    for main, suffix in (
+        ("model.safetensors", ".safetensors"),
+        ("pytorch_model.bin", "_model.bin"),
+    ):
+        indexes = [name for name in visible if name.endswith(suffix + ".index.json")]
+        files = [name for name in visible if name.endswith(suffix)]
+        if main in files:  # as transformers does, which may leave a stale index beside it
+            return {main: None}
+        if main + ".index.json" in indexes or len(indexes) == 1:
+            return _indexed(store, main + ".index.json" if len(indexes) > 1 else indexes[0])
+        if files:
+            return dict.fromkeys(_one_model(store, files))
+    return {}
+
+
+def _indexed(store: Store, index: str) -> dict[str, list[str] | None]:
+    files: dict[str, Any] = {}
+    with parsing(store.where(index)):
+        for name, file in json.loads(store.get(index, limits.DOCUMENT_BYTES) or b"")[
+            "weight_map"
+        ].items():
+            files.setdefault(checked_key(file), []).append(name)
+    return files
+
+
+def _one_model(store: Store, files: list[str]) -> list[str]:
+    """Without an index, numbered names still say which files there should be."""
+    numbered = [match for name in files if (match := _NUMBERED.fullmatch(name))]
+    if len(numbered) == len(files) and len({(m[1], m[3]) for m in numbered}) == 1:
+        start, number, end, count = numbered[0].groups()
+        first = 0 if any(int(match[2]) == 0 for match in numbered) else 1
+        return [
+            f"{start}{n:0{len(number)}}{end}"
+            for n in range(first, max(first + int(count), len(files) + first))
+        ]
+    if len(files) > 1:
+        raise CheckpointNotFoundError(
+            f"{store.where()} holds {listing(files)}, and no index to say which make one model; "
+            "give the path of one file"
+        )
+    return files
+
+
+def read_folder(
+    store: Store, files: dict[str, list[str] | None], read_file: Callable[[str], Any]
+) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for file, listed in files.items():
+        found = read_file(file)
+        if absent := [name for name in listed or () if name not in found]:
+            raise CorruptCheckpointError(
+                f"{store.where(file)} lacks {listing(absent)}, which the index puts there; "
+                "the folder mixes files from different saves"
+            )
+        if listed is None and (twice := [name for name in found if name in tensors]):
+            raise CorruptCheckpointError(
+                f"{store.where(file)} repeats {listing(twice)} from another file"
+            )
+        tensors.update(found if listed is None else {name: found[name] for name in listed})
+    return tensors

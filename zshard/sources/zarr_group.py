@@ -1,0 +1,105 @@
+"""Reading a Zarr group that zshard did not write, through zarr-python."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import zarr
+
+from zshard.engine.array import Array
+from zshard.engine.buffers import HostBuffer
+from zshard.engine.contents import Contents, LargeValue
+from zshard.engine.scratch import NDArray
+from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedValueError
+from zshard.format import dtypes, zarr_dtypes
+from zshard.format import tree as trees
+from zshard.format.form import MARK
+from zshard.geometry.box import Box, Shape
+from zshard.geometry.grid import Grid
+from zshard.storage.local import LocalStore
+from zshard.storage.store import Store
+
+
+def _open(store: Store, key: str = "") -> Any:
+    zarr_dtypes.register()
+    if isinstance(store, LocalStore):
+        return zarr.open(zarr.storage.LocalStore(store.url, read_only=True), mode="r", path=key)
+    client, prefix = store.for_zarr(key)  # type: ignore[attr-defined]
+    return zarr.open(zarr.storage.ObjectStore(client, read_only=True), mode="r", path=prefix)
+
+
+@contextmanager
+def _blaming(store: Store, key: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Object at .* is not recognized")
+            yield
+    except Exception as error:  # zarr and its codecs raise every kind
+        reason = store.without_secrets(error)
+        raise CorruptCheckpointError(f"zarr cannot read {store.where(key)}: {reason}") from None
+
+
+class _ZarrArray(Array):
+    def __init__(self, name: str, store: Store, key: str, array: Any) -> None:
+        shape = tuple(array.shape)
+        try:
+            self._tile, steps = tuple(array.chunks), array.shards or array.chunks
+        except NotImplementedError:  # a rectilinear grid
+            self._tile = steps = tuple(max(length, 1) for length in shape)
+        super().__init__(
+            name, store, dtypes.of_numpy(array.dtype), Grid.regular(shape, steps), "numpy"
+        )
+        self._key, self._array = key, array
+
+    @property
+    def tile(self) -> Shape:
+        return self._tile
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_array": None}
+
+    def read(self, position: Shape, box: Box, out: NDArray) -> None:
+        with _blaming(self.store, self._key):
+            if self._array is None:
+                self._array = _open(self.store, self._key)
+            data = np.asarray(self._array[box.shift(self.grid.box(position).offset).slices])
+        out[...] = HostBuffer(data, self.dtype).fetch(Box.whole(box.size))
+
+
+def read_group(store: Store) -> Contents:
+    with _blaming(store, ""):
+        root = _open(store)
+        members = (
+            [("", root)] if isinstance(root, zarr.Array) else list(root.members(max_depth=None))
+        )
+    arrays = {
+        key: node
+        for key, node in sorted(members, key=lambda pair: pair[0])
+        if isinstance(node, zarr.Array)
+    }
+    attrs = dict(root.attrs)
+    if not arrays:
+        raise CheckpointNotFoundError(f"{store.where()} is a Zarr group with no arrays in it")
+    if attrs == MARK or (not attrs and all(dict(array.attrs) == MARK for array in arrays.values())):
+        raise CheckpointNotFoundError(
+            f"{store.where()} is part of a zshard checkpoint, or a copy of one that lacks its "
+            "manifest. Give the checkpoint's own folder, and choose parts with select="
+        )
+    entries = []
+    for key, array in arrays.items():
+        name = key or store.split()[1]
+        try:
+            leaf: Any = _ZarrArray(name, store, key, array)
+        except UnsupportedValueError as error:
+            leaf = LargeValue(partial(_refuse, name, error))
+        entries.append((tuple(name.split("/")), leaf))
+    return Contents(store, "Zarr", trees.nest(entries), attrs)
+
+
+def _refuse(name: str, error: Exception) -> None:
+    raise UnsupportedValueError(f"cannot read {name!r}: {error}, or leave it out with select=")

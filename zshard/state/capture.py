@@ -1,0 +1,153 @@
+"""From a user's state to a tree of held tensors and encoded plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from zshard.engine.held import Held
+from zshard.errors import MismatchError, UnsupportedValueError
+from zshard.format import tree as trees
+from zshard.format import values
+from zshard.format.selection import Selection
+from zshard.format.tree import Group, Path, name_of
+from zshard.format.values import Encoded
+from zshard.state import leaves
+from zshard.state.markers import PerRank
+
+
+@dataclass
+class Own:
+    """A subtree that each rank keeps for itself."""
+
+    tree: Any
+
+
+def held_in(tree: Any) -> Iterator[Held]:
+    for _, leaf in trees.leaves(tree):
+        if isinstance(leaf, Own):
+            yield from held_in(leaf.tree)
+        elif isinstance(leaf, Held):
+            yield leaf
+
+
+def as_state(state: Any) -> Any:
+    if leaves.is_tensor(state) or not (
+        isinstance(state, Mapping)
+        or type(state) in trees.SEQUENCES
+        or leaves.is_filled_in_place(state)
+    ):
+        raise UnsupportedValueError(
+            f"a state is a dict, a list or a module, not a {type(state).__name__}; "
+            "give it a name, as in {'weights': ...}"
+        )
+    custom = isinstance(state, Mapping) and type(state) not in trees.DICTS
+    return dict(state) if custom and not leaves.is_stateful(state) else state
+
+
+def capture(state: Any, selection: Selection, world_size: int) -> Any:
+    """Plain values are copied here. Tensors are only referred to."""
+    state = as_state(state)
+    capturing = _Capture(state, world_size)
+    expanded = capturing.expand(state, ())
+    pruned = selection.prune(expanded)
+    if world_size == 1:
+        selection.require_matches(selection.unmatched(), expanded)
+    return capturing.freeze(pruned, (), False)
+
+
+def fingerprint(held: Held) -> str:
+    """Each box's offset and checksum. A Dask array's name stands for its contents."""
+    if held.lazy is not None:
+        return f"[]={held.lazy.name}".replace(";", ",")
+    return ";".join(
+        f"{list(piece.box.offset)}={piece.buffer.fingerprint(piece.box._replace(offset=piece.start))}"
+        for piece in held.pieces
+    )
+
+
+class _Capture:
+    def __init__(self, state: Any, world_size: int) -> None:
+        self._modules = leaves.ModuleIndex(state)
+        self._world_size = world_size
+        self._replicated: set[int] = set()
+
+    def expand(self, node: Any, path: Path) -> Any:
+        """Replace each object that has a state by that state."""
+        if (members := trees.children(node)) is not None:
+            expanded = [(key, self.expand(m, trees.descend(path, key))) for key, m in members]
+            return trees.rebuild(node, expanded)
+        if leaves.is_tensor(node):
+            return node
+        if isinstance(node, PerRank):
+            return Own(self.expand(node.value, path))
+        if modules := leaves.modules_in(node):
+            return self.expand(self._module_entries(modules, path), path)
+        if optimizers := leaves.optimizers_in(node):
+            from zshard.pytorch.optimizers import to_tree
+
+            return self.expand(to_tree(name_of(path), optimizers, self._modules.by_name()), path)
+        if generator := leaves.generator_methods(node):
+            return generator[0]()
+        if leaves.is_stateful(node):
+            return self.expand(node.state_dict(), path)
+        return node
+
+    def _module_entries(self, modules: list[Any], path: Path) -> Group:
+        entries = Group()
+        for view in self._modules.views(modules):
+            self._replicated |= view.replicated(self._world_size)
+            for key, value in view.entries_to_save().items():
+                if entries.setdefault(key, value) is not value:
+                    self._require_same((*path, key), entries[key], value)
+        return entries
+
+    def _require_same(self, path: Path, *copies: Any) -> None:
+        def summary(copy: Any) -> Any:
+            frozen = self.freeze(self.expand(copy, path), path, False)
+            return trees.map_leaves(
+                lambda _, x: (x.shape, x.dtype, fingerprint(x)) if isinstance(x, Held) else x,
+                frozen,
+            )
+
+        if summary(copies[0]) != summary(copies[1]):
+            raise MismatchError(
+                f"two merged modules have different values for {name_of(path)!r}. Keep each "
+                "layer's name from the whole model, as an nn.ModuleDict does, so that none repeats"
+            )
+
+    def freeze(self, node: Any, path: Path, per_rank: bool) -> Any:
+        if isinstance(node, Own):
+            inner = self.freeze(node.tree, path, True)
+            return inner if per_rank else Own(inner)
+        if leaves.is_tensor(node):
+            return self._hold(node, name_of(path), per_rank)
+        members = trees.children(node)
+        if members is None or not (type(node) is Group or not path or _holds_parts(node)):
+            return Encoded(values.encode(node, path))
+        return trees.rebuild(
+            node, [(key, self.freeze(m, (*path, key), per_rank)) for key, m in members]
+        )
+
+    def _hold(self, tensor: Any, name: str, per_rank: bool) -> Held:
+        held = leaves.hold(name, tensor)
+        if held.meta:
+            raise UnsupportedValueError(
+                f"{name!r} is on the meta device, so it has no data to save; "
+                "initialise or load it first, or leave it out with select="
+            )
+        if per_rank and not held.whole:
+            raise UnsupportedValueError(
+                f"{name!r} is part of a global tensor, so it cannot be PerRank; "
+                "drop PerRank, or wrap its local tensor"
+            )
+        held.trusted |= id(tensor) in self._replicated
+        return held
+
+
+def _holds_parts(node: Any) -> bool:
+    """Whether a container is taken member by member, or is one plain value."""
+    if type(node) in (Group, Own) or leaves.is_tensor(node):
+        return True
+    return any(_holds_parts(member) for _, member in trees.children(node) or ())

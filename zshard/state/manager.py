@@ -1,0 +1,155 @@
+"""A folder of checkpoints, one for each training step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from zshard.engine.stored import CHECKPOINT
+from zshard.errors import (
+    CheckpointNotFoundError,
+    UnsupportedValueError,
+    ZshardError,
+    listing,
+    warn,
+)
+from zshard.format import keys, limits
+from zshard.format.manifest import is_bare_zarr
+from zshard.geometry.sharding import is_count
+from zshard.state.background import background
+from zshard.state.load import load_sharded
+from zshard.state.protocol import Save
+from zshard.state.save import prepare, start
+from zshard.storage import commit
+from zshard.storage.locate import Location, StorageOptions, locate
+
+
+class CheckpointManager:
+    """Saves steps to `path/<step>`, finds the latest, and deletes old ones.
+
+    Every rank makes its own manager and calls `save` on it. An old step is deleted only after a
+    new one has committed, and files that zshard did not write are never deleted.
+
+    Args:
+        path: The run's folder, or a URL.
+        keep_last: How many steps to keep, up to the one just saved. By default, all.
+        keep_every: Also keep every step that is a multiple of this.
+        storage_options: Settings and credentials for an object store.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        for name, value in (("keep_last", keep_last), ("keep_every", keep_every)):
+            if value is not None and not is_count(value, 1):
+                raise UnsupportedValueError(f"{name}= takes a whole number from 1, not {value!r}")
+        self._store = locate(path, storage_options)
+        self._storage_options = storage_options
+        self._keep_last, self._keep_every = keep_last, keep_every
+        self._janitor = commit.Janitor(self._store, CHECKPOINT)
+
+    def __repr__(self) -> str:
+        keep = f"keep_last={self._keep_last}, keep_every={self._keep_every}"
+        return f"CheckpointManager({self._store.where()}, {keep})"
+
+    def path(self, step: int) -> str:
+        """Where a step is, or would be, saved."""
+        if not is_count(step):
+            raise UnsupportedValueError(f"a step is a whole number from 0, not {step!r}")
+        return f"{self._store.url}/{int(step)}"
+
+    def steps(self) -> list[int]:
+        """The committed steps, in order."""
+        return list(filter(self._is_committed, self._folders()))
+
+    def latest(self) -> int | None:
+        """The highest committed step, or None."""
+        return next(filter(self._is_committed, reversed(self._folders())), None)
+
+    def save(self, step: int, state: Any, **options: Any) -> None:
+        """Save a step as `save_sharded` does, with its options, and then delete old steps."""
+        with background.turn:
+            self._prepare(step, state, False, options).run()
+
+    def save_async(self, step: int, state: Any, **options: Any) -> Future[None]:
+        """Like `save`, but in the background, as `save_sharded_async`."""
+        with background.turn:
+            return start(self._prepare(step, state, True, options))
+
+    def wait(self) -> None:
+        """Wait for the background save, and raise its failure if nobody has seen it."""
+        with background.turn:
+            background.wait()
+
+    def load(self, state: Any = None, *, step: int | None = None, **options: Any) -> Any:
+        """Load a step, by default the latest, as `load_sharded` does, with its options."""
+        background.settle()
+        if step is None and (step := self.latest()) is None:
+            raise CheckpointNotFoundError(
+                f"no step has been saved in {self._store.where()}; check latest() before loading"
+            )
+        return load_sharded(
+            self.path(step), state, storage_options=self._storage_options, **options
+        )
+
+    def _prepare(self, step: int, state: Any, snapshot: bool, options: dict[str, Any]) -> Save:
+        return prepare(
+            self.path(step),
+            state,
+            snapshot=snapshot,
+            storage_options=self._storage_options,
+            after_commit=partial(self._tidy, int(step)),
+            **options,
+        )
+
+    def _folders(self) -> list[int]:
+        names = (name for name in commit.folder_names(self._store) if name.isdecimal())
+        return sorted(int(name) for name in names if name == str(int(name)))
+
+    def _is_committed(self, step: int) -> bool:
+        for store in commit.places_to_read(self._store.child(str(step))):
+            if (root := store.get(keys.METADATA, limits.DOCUMENT_BYTES)) is not None:
+                return not is_bare_zarr(root)
+        return False
+
+    def _tidy(self, saved: int) -> None:
+        """Runs on the first rank, after a commit that a failure here must not seem to undo."""
+        with _only_warning(f"step {saved} is saved, but cleaning up after it failed"):
+            folders = self._folders()
+            steps = [step for step in folders if step == saved or self._is_committed(step)]
+            if later := [step for step in steps if step > saved]:
+                warn(
+                    f"saved step {saved}, but later steps exist: {listing(later)}. They are kept, and "
+                    f"latest() gives {later[-1]}; delete them if the run was rolled back"
+                )
+            earlier = [step for step in steps if step <= saved]
+            for step in earlier[: -self._keep_last] if self._keep_last else ():
+                if not (self._keep_every and step % self._keep_every == 0):
+                    self._delete(step)
+            self._janitor.visit([self._store.child(str(s)) for s in folders if s not in steps])
+
+    def _delete(self, step: int) -> None:
+        target = self._store.child(str(step))
+        if target.url != self.path(step):
+            return  # a link to a checkpoint that lives elsewhere is not this run's to delete
+        with _only_warning(f"could not delete step {step}"):
+            if kept := commit.delete(target, CHECKPOINT):
+                warn(
+                    f"deleted step {step}, but left files that zshard did not write: {listing(kept)}"
+                )
+
+
+@contextmanager
+def _only_warning(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ZshardError as error:
+        warn(f"{what}: {error}")

@@ -1,0 +1,121 @@
+"""The steps of a collective save, from captured trees to the commit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from zshard.browse.progress import Progress, reporting
+from zshard.engine.output import Options, Output, new_save_id
+from zshard.engine.writer import Destination
+from zshard.errors import MismatchError, listing, warn
+from zshard.format import values
+from zshard.format.selection import Selection
+from zshard.format.values import Json
+from zshard.state.assign import Planner, SavePlan
+from zshard.state.capture import fingerprint
+from zshard.state.outline import Outline, merge
+from zshard.state.share import Orders, Share, packs_from_json, packs_to_json
+from zshard.state.team import Team
+from zshard.storage import commit
+from zshard.storage.store import Store
+
+
+@dataclass
+class Save:
+    """One rank's side of one save. Rank 0 also coordinates, and its options are the ones used."""
+
+    team: Team
+    target: Store
+    tree: Any
+    unmatched: list[str]  # select= patterns that matched nothing here
+    options: Options
+    attrs: Json
+    client: Any = None
+    progress: Progress = False
+    after_commit: Callable[[], None] | None = None
+
+    def run(self) -> None:
+        self._output: Output | None = None
+        try:
+            self._run()
+        except BaseException as error:
+            stopped = self.team.fail(error)
+            if self._output is not None:
+                self._output.abort(writers_stopped=stopped and self.client is None)
+            raise
+        self.team.part()
+
+    def _run(self) -> None:
+        team, orders = self.team, None
+        outline = Outline(self.tree, team.members)
+        save_id = new_save_id()
+        if plan := agree(team, outline, self.unmatched, save_id, self.options.compression):
+            with team.busy():
+                on_cluster = self.client is not None
+                self._output = Output(
+                    self.target, save_id, plan.catalog, self.options, on_cluster=on_cluster
+                )
+            orders = Orders.of(plan, save_id, self._output.ticket, self.target.url, self.options)
+        orders = Orders(*team.broadcast(orders))
+        if orders.disagreements:
+            warn(
+                f"{listing(orders.disagreements)} differ between ranks, so each rank's copy is "
+                "kept. Say so with zshard.PerRank, or use zshard.Sharded if they are parts of one tensor"
+            )
+        share = Share(orders, outline.find, team.rank, team.members[team.rank])
+        with reporting(team.rank == 0 and self.progress, "save", share.nbytes) as report:
+
+            def advance(nbytes: int) -> None:
+                team.pulse()
+                report(nbytes)
+
+            packs = share.write(destination_of(self.target, orders), advance, self.client)
+        replies = team.gather(packs_to_json(packs))
+        if plan and self._output:
+            with team.busy():
+                tree, packs = values.encode(plan.tree), list(packs_from_json(replies))
+                self._output.commit(tree, self.attrs, team.size, packs, bool(plan.asides))
+                self._output = None
+                if self.after_commit is not None:
+                    self.after_commit()
+        team.broadcast(None)
+
+
+def agree(
+    team: Team, outline: Outline, unmatched: list[str], save_id: str, compression: str | None
+) -> SavePlan | None:
+    """Merge the ranks' outlines and compare their copies. Rank 0 gets the plan."""
+    planner = None
+    if reports := team.gather([outline.text, unmatched]):
+        with team.busy():
+            merged = merge([text for text, _ in reports])
+            nowhere = [
+                pattern for pattern in unmatched if all(pattern in other for _, other in reports)
+            ]
+            Selection.require_matches(nowhere, merged)
+            planner = Planner(merged, team.size)
+    prints: list[str | None] = []
+    known: dict[Hashable, str] = {}
+    for held in map(outline.find, team.broadcast(planner and planner.to_compare)):
+        if held is not None and held.memory not in known:
+            known[held.memory] = fingerprint(held)
+            team.pulse()
+        prints.append(held and known[held.memory])
+    replies = team.gather(prints)
+    if planner is None:
+        return None
+    with team.busy():
+        planner.compare(replies)
+        return planner.plan(save_id, compression)
+
+
+def destination_of(target: Store, orders: Orders) -> Destination:
+    store = commit.join(target, orders.ticket)
+    if store is None:
+        raise MismatchError(
+            f"this rank's path {target.where()} is not the same storage as the first rank's "
+            f"{orders.url!r}; every rank must save to one path, on storage that they all share"
+        )
+    return Destination(store, orders.save_id, orders.packed, may_repeat=False)

@@ -1,0 +1,151 @@
+"""The tensor reads of one load, gathered first and then run together."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from zshard.browse.progress import Progress, reporting
+from zshard.engine import planner
+from zshard.engine.array import Array
+from zshard.engine.compare import are_equal
+from zshard.engine.held import Held
+from zshard.engine.planner import Request
+from zshard.errors import MismatchError, UnsupportedValueError
+from zshard.format import dtypes
+from zshard.format import tree as trees
+from zshard.geometry.box import Box
+from zshard.geometry.sharded import Sharded
+from zshard.pytorch import optional
+from zshard.state import leaves
+
+
+@dataclass
+class _Fill:
+    name: str
+    array: Array
+    target: Any
+    held: Held
+
+
+class Reads:
+    def __init__(
+        self, framework: str | None = None, device: Any = None, dtype: object = None
+    ) -> None:
+        if framework not in (None, "numpy", "torch"):
+            raise UnsupportedValueError(f"framework= takes 'numpy' or 'torch', not {framework!r}")
+        if framework == "numpy" and device is not None and str(device) != "cpu":
+            raise UnsupportedValueError("NumPy arrays have no device; drop device= or framework=")
+        if framework == "torch" and not optional.is_installed():
+            raise UnsupportedValueError("torch is not installed; use framework='numpy'")
+        self.device = None
+        if device is not None and framework != "numpy":
+            if not optional.is_installed():
+                raise UnsupportedValueError("device= needs torch, which is not installed")
+            from zshard.pytorch import tensors
+
+            self.device = tensors.usable_device(device)
+        self._framework, self._dtype = framework, dtypes.float_option(dtype)
+        self._fills: dict[Hashable, list[_Fill]] = {}
+        self._fresh: dict[Array, Any] = {}
+
+    def fill(self, name: str, array: Array, target: Any, held: Held | None = None) -> None:
+        held = held or leaves.hold(name, target)
+        self._fills.setdefault(held.memory, []).append(_Fill(name, array, target, held))
+
+    def will_fill(self, held: Held) -> bool:
+        return held.memory in self._fills
+
+    def fresh(self, stored: Any) -> Any:
+        """A copy of a stored tree with a new tensor for each array, to be filled by `run`."""
+
+        def leaf(_: trees.Path, value: Any) -> Any:
+            if not isinstance(value, Array):
+                return value
+            if value not in self._fresh:
+                self._fresh[value] = self._allocate(value)
+            return self._fresh[value]
+
+        return optional.revive(trees.map_leaves(leaf, stored))
+
+    def _allocate(self, array: Array) -> Any:
+        dtype = dtypes.after_option(array.dtype, self._dtype)
+        framework = self._framework or (array.framework if optional.is_installed() else "numpy")
+        if framework == "torch" and dtype.in_torch:
+            from zshard.pytorch import tensors
+
+            out: Any = tensors.empty(array.shape, dtype, self.device)
+        else:
+            out = np.empty(array.shape, dtype.numpy)
+        # NumPy shows a torch-only type as integers, but no cast is meant.
+        self.fill(array.name, array, out, replace(leaves.hold(array.name, out), dtype=dtype))
+        return out
+
+    def conflicts(self) -> list[tuple[str, str]]:
+        """Pairs of tied targets whose stored tensors differ, on the part that this rank holds."""
+        return [
+            (first.name, other.name)
+            for first, *others in self._fills.values()
+            for other in others
+            if other.array is not first.array
+            and not all(are_equal(first.array, other.array, box) for box in _boxes(first.held))
+        ]
+
+    def run(self, progress: Progress = False) -> None:
+        requests: list[Request] = []
+        for aliases in self._fills.values():
+            fill = aliases[0]
+            if fill.held.meta:
+                from zshard.pytorch import tensors
+
+                distinct = {id(alias.target): alias.target for alias in aliases}
+                tensors.materialise(list(distinct.values()), self.device)
+                fill.held = leaves.hold(fill.name, fill.target)
+            dtype = fill.held.dtype or fill.array.dtype
+            requests += [
+                Request(fill.array, p.box, p.buffer, p.start, dtype) for p in fill.held.pieces
+            ]
+        try:
+            with reporting(
+                progress, "load", sum(request.nbytes for request in requests)
+            ) as advance:
+                planner.read(requests, advance)
+        finally:
+            if changed := [
+                t for fills in self._fills.values() for t in _torch_tensors(fills[0].target)
+            ]:
+                from zshard.pytorch import tensors
+
+                tensors.finish_writing(changed)
+
+
+def _boxes(held: Held) -> list[Box]:
+    return [Box.whole(held.shape)] if held.meta else [piece.box for piece in held.pieces]
+
+
+def _parts(target: Any) -> list[Any]:
+    return list(target.shards.values()) if isinstance(target, Sharded) else [target]
+
+
+def _torch_tensors(target: Any) -> list[Any]:
+    return list(filter(leaves.is_torch_tensor, _parts(target)))
+
+
+def require_writable(name: str, target: Any) -> None:
+    for part in _parts(target):
+        if leaves.is_torch_tensor(part):
+            from zshard.pytorch import tensors
+
+            tensors.require_writable(name, part)
+        elif not part.flags.writeable:
+            raise MismatchError(f"{name!r} is a read-only array; pass a writable copy")
+
+
+def read_now(stored: Any, **options: Any) -> Any:
+    reads = Reads(**options)
+    value = reads.fresh(stored)
+    reads.run()
+    return value

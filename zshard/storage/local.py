@@ -1,0 +1,230 @@
+"""A store on a file system."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from zshard.errors import StorageError, ZshardError
+from zshard.storage import posix
+from zshard.storage.store import Blob, Producer, Store, Write
+
+TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{12}\Z")
+_OPEN_FILES = 32
+_WRITEBACK_BYTES = 4 << 20
+_LARGEST_OFFSET = 1 << 62
+
+
+def failure(doing: str, path: str, error: OSError) -> StorageError:
+    wrapped = StorageError(f"cannot {doing} {path!r}: {error.strerror or error}")
+    wrapped.errno = error.errno
+    return wrapped
+
+
+@contextmanager
+def failing_as(doing: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, ZshardError):
+            raise
+        raise failure(doing, path, error) from error
+
+
+def cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max((cores or 1) // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
+
+
+class LocalStore(Store):
+    write_threads = 4
+    task_bytes = 32 << 20
+
+    def __init__(self, path: str) -> None:
+        self.url = path
+        self.read_threads = min(max(cores_per_rank(), 2), 8)
+
+    def child(self, name: str) -> LocalStore:
+        return LocalStore(os.path.realpath(self._path(name)))
+
+    def split(self) -> tuple[LocalStore, str]:
+        parent, name = os.path.split(self.url)
+        return LocalStore(parent), name
+
+    def _path(self, key: str) -> str:
+        return f"{self.url}/{key}"
+
+    def has(self, key: str) -> bool:
+        return os.path.isfile(self._path(key))
+
+    def open(self, key: str) -> Blob:
+        return _File(self._path(key))
+
+    @contextmanager
+    def batch(self, *, may_repeat: bool = False) -> Iterator[Write]:
+        batch = _Batch(self.url, may_repeat)
+        try:
+            yield batch.write
+            batch.finish()
+        finally:
+            batch.discard()
+
+    def create(self, key: str, data: bytes) -> None:
+        path, temporary = self._path(key), _temporary(key)
+        self.put(temporary, data)
+        try:
+            try:
+                os.link(self._path(temporary), path)
+            except OSError as error:
+                if error.errno not in posix.UNSUPPORTED:
+                    raise
+                with open(path, "xb") as file:  # no hard links here: exclusive, but not atomic
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+        except FileExistsError:
+            raise
+        except OSError as error:
+            raise failure("create", path, error) from error
+        finally:
+            self.delete([temporary])  # which also makes the new name durable
+
+    def files(self) -> Iterator[str]:
+        folders, files = self.entries()
+        yield from files
+        for folder in folders:
+            if folder == "lost+found":
+                continue
+            if os.path.islink(self._path(folder)):
+                yield folder
+            else:
+                yield from (f"{folder}/{key}" for key in LocalStore(self._path(folder)).files())
+
+    def entries(self) -> tuple[list[str], list[str]]:
+        with failing_as("list", self.url):
+            try:
+                with os.scandir(self.url) as scan:
+                    found = {entry.name: entry.is_dir() for entry in scan}
+            except (FileNotFoundError, NotADirectoryError):
+                return [], []
+        return [name for name in found if found[name]], [name for name in found if not found[name]]
+
+    def delete(self, keys: Sequence[str]) -> None:
+        folders = {folder for key in keys for folder in _folders_of(key)}
+        with failing_as("delete from", self.url):
+            for key in keys:
+                with suppress(FileNotFoundError):
+                    os.unlink(self._path(key))
+            for folder in sorted(folders, reverse=True):
+                with suppress(OSError):
+                    os.rmdir(self._path(folder))
+            for folder in (*folders, "") if keys else ():
+                with suppress(FileNotFoundError):
+                    posix.sync_folder(self._path(folder))
+
+
+def _temporary(key: str) -> str:
+    return f"{key}.tmp-{secrets.token_hex(6)}"
+
+
+def _folders_of(key: str) -> list[str]:
+    return [key[:at] for at, character in enumerate(key) if character == "/"]
+
+
+class _File:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        try:
+            self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # never wait on a named pipe
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(path) from None
+        except OSError as error:
+            raise failure("read", path, error) from error
+
+    def size(self) -> int:
+        with failing_as("read", self._path):
+            return os.fstat(self._fd).st_size
+
+    def tail(self, length: int) -> bytes:
+        try:
+            size = os.fstat(self._fd).st_size
+            return os.pread(self._fd, min(length, size), max(size - length, 0))
+        except OSError as error:
+            raise failure("read", self._path, error) from error
+
+    def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        try:
+            for start, buffer in ranges:
+                done = 0
+                while done < len(buffer):
+                    if start > _LARGEST_OFFSET:
+                        raise EOFError
+                    count = os.preadv(self._fd, [buffer[done:]], start + done)
+                    if not count:
+                        raise EOFError
+                    done += count
+        except OSError as error:
+            raise failure("read", self._path, error) from error
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class _Batch:
+    """Writes several files before it syncs any, so that they share journal commits."""
+
+    def __init__(self, root: str, may_repeat: bool) -> None:
+        self._root = root
+        self._may_repeat = may_repeat
+        self._unsynced: list[tuple[int, str, str]] = []
+        self._folders: set[str] = set()
+
+    def write(self, key: str, produce: Producer, size: int) -> None:
+        if len(self._unsynced) >= _OPEN_FILES:
+            self._sync_files()
+        final = f"{self._root}/{key}"
+        path = _temporary(final) if self._may_repeat else final
+        with failing_as("write", final):
+            # Never the root itself: if it is gone, the save was abandoned.
+            for folder in _folders_of(key):
+                if folder not in self._folders:
+                    with suppress(FileExistsError):
+                        os.mkdir(f"{self._root}/{folder}")
+                    self._folders.add(folder)
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+            self._unsynced.append((fd, path, final))
+            dirty = 0
+            for piece in produce():
+                view = memoryview(piece)
+                dirty += len(view)
+                while view:
+                    view = view[os.write(fd, view) :]
+                if dirty >= _WRITEBACK_BYTES:
+                    posix.start_writeback(fd)
+                    dirty = 0
+            posix.start_writeback(fd)
+
+    def _sync_files(self) -> None:
+        while self._unsynced:
+            fd, path, final = self._unsynced[-1]
+            with failing_as("write", final):
+                os.fsync(fd)
+                self._unsynced.pop()
+                os.close(fd)
+                if path != final:
+                    os.rename(path, final)
+
+    def finish(self) -> None:
+        self._sync_files()
+        for folder in (*self._folders, ""):
+            with failing_as("sync", path := f"{self._root}/{folder}"):
+                posix.sync_folder(path)
+
+    def discard(self) -> None:
+        for fd, _, _ in self._unsynced:
+            with suppress(OSError):
+                os.close(fd)

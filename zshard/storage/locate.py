@@ -1,0 +1,50 @@
+"""From a path or URL to its store."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from zshard.errors import UnsupportedValueError
+from zshard.storage.local import LocalStore
+from zshard.storage.store import Store
+
+Location: TypeAlias = str | os.PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+_SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"} | {
+    scheme: scheme for scheme in ("az", "azure", "abfs", "abfss")
+}
+
+
+def locate(path: Location, options: StorageOptions = None) -> Store:
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+        shown = repr(path) if isinstance(path, str) else f"a {type(path).__name__}"
+        raise UnsupportedValueError(f"the first argument must be a path or URL, not {shown}")
+    if (flattened := re.match(r"(\w+):/[^/]", text)) and flattened[1] in _SCHEMES:
+        raise UnsupportedValueError(
+            f"this path starts with '{flattened[1]}:/', as a URL does after pathlib has dropped "
+            "one of its slashes; pass URLs as strings"
+        )
+    url = re.fullmatch(r"([A-Za-z][\w+.-]*)://([^/]*)(.*)", text, re.DOTALL)
+    if url is None or url[1].lower() == "file":
+        if url is not None:
+            text = unquote(url[3] if url[2] in ("", "localhost") else url[2] + url[3])
+        return LocalStore(os.path.realpath(os.path.expanduser(text)))
+    scheme, host, prefix = url[1].lower(), url[2], url[3].strip("/")
+    if scheme not in _SCHEMES:
+        raise UnsupportedValueError(
+            f"zshard cannot use {scheme}:// URLs; it takes local paths, s3://, gs:// and az://"
+        )
+    if ":" in host or "?" in text:  # not echoed, since it may hold a secret
+        raise UnsupportedValueError(
+            "a URL may hold only a bucket and a prefix; pass credentials and endpoints "
+            "in storage_options= or in the environment"
+        )
+    levels = [level for level in prefix.split("/") if level]
+    if not host or {".", ".."} & set(levels) or not prefix.isprintable():
+        raise UnsupportedValueError(f"{text!r} is not a bucket followed by a plain prefix")
+    from zshard.storage.objects import ObjectStore
+
+    return ObjectStore(f"{_SCHEMES[scheme]}://{host}", "/".join(levels), options or {})

@@ -1,0 +1,236 @@
+"""A store on S3, Google Cloud Storage or Azure, through obstore."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import obstore
+from obstore import exceptions
+
+from zshard.errors import StorageError, UnsupportedValueError, ZshardError
+from zshard.storage.store import Blob, Producer, Store, Write, read_bytes
+
+T = TypeVar("T")
+
+_ATTEMPTS = 6
+_PART_BYTES = 8 << 20
+_MOST_PARTS = 9000  # S3 allows 10,000, and a size is only an estimate
+_NOT_SECRET = re.compile(
+    r"region|endpoint|allow_|skip_|timeout|virtual_|container|bucket|account_name"
+)
+_FSSPEC_NAMES = {"key": "access_key_id", "secret": "secret_access_key", "anon": "skip_signature"}
+
+_first_user: int | None = None
+_clients: list[tuple[str, Mapping[str, Any], Any]] = []
+
+
+def _client(bucket: str, options: Mapping[str, Any]) -> Any:
+    """One client, with its connections, for each bucket and set of options in this process."""
+    global _first_user
+    _first_user = _first_user or os.getpid()
+    if _first_user != os.getpid():
+        raise StorageError(
+            "a forked process cannot use an object store after its parent has, or it would "
+            "hang; start it with multiprocessing's 'spawn' method"
+        )
+    for known_bucket, known_options, client in _clients:
+        if (known_bucket, known_options) == (bucket, options):
+            return client
+    settings = dict(options)
+    if bucket.startswith("s3"):
+        settings = {_FSSPEC_NAMES.get(name, name): value for name, value in settings.items()}
+    endpoints = [value for name, value in settings.items() if "endpoint" in name.lower()]
+    endpoints += [os.environ.get(name, "") for name in ("AWS_ENDPOINT", "AWS_ENDPOINT_URL")]
+    defaults: dict[str, Any] = {"timeout": "180s"}  # which covers the body too
+    if any(str(endpoint).startswith("http://") for endpoint in endpoints):
+        defaults["allow_http"] = True
+    settings["client_options"] = {**defaults, **settings.get("client_options", {})}
+    client = obstore.store.from_url(bucket, **settings)
+    _clients[:] = [(bucket, options, client), *_clients[:7]]
+    return client
+
+
+class ObjectStore(Store):
+    # Enough to hide a store's latency, and few enough to bound memory.
+    read_threads = 12
+    write_threads = 8
+    task_bytes = 2 << 20
+
+    def __init__(self, bucket: str, prefix: str, options: Mapping[str, Any]) -> None:
+        self._bucket, self._prefix, self._options = bucket, prefix, dict(options)
+        self.url = f"{bucket}/{prefix}".rstrip("/")
+        try:
+            _client(bucket, self._options)
+        except (exceptions.BaseError, ValueError, TypeError) as error:
+            reason = self.without_secrets(error)
+            raise UnsupportedValueError(
+                f"storage_options for {self.where()} are invalid: {reason}"
+            ) from None
+
+    def child(self, name: str) -> ObjectStore:
+        return ObjectStore(self._bucket, self._path(name), self._options)
+
+    def split(self) -> tuple[ObjectStore, str]:
+        parent, _, name = self._prefix.rpartition("/")
+        return ObjectStore(self._bucket, parent, self._options), name
+
+    def _path(self, key: str) -> str:
+        return f"{self._prefix}/{key}".strip("/")
+
+    def without_secrets(self, error: BaseException) -> str:
+        text = str(error).split("\n\nDebug source")[0]
+        text = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+        # An error body can echo credentials, so keep only its code and message.
+        if (start := text.find("<")) >= 0:
+            text = text[:start] + " ".join(re.findall(r"<(?:Code|Message)>([^<]*)", text))
+        for name, value in self._options.items():
+            if isinstance(value, str) and len(value) > 3 and not _NOT_SECRET.search(name.lower()):
+                text = text.replace(value, "***")
+        return text
+
+    def _call(self, doing: str, key: str, request: Callable[[Any, str], T]) -> T:
+        """Make a request. obstore retries error replies; this also retries cut-off ones."""
+        for attempt in range(_ATTEMPTS):
+            try:
+                return request(_client(self._bucket, self._options), self._path(key))
+            except ZshardError:
+                raise
+            except (FileNotFoundError, exceptions.NotFoundError) as error:
+                reason = self.without_secrets(error)
+                failure: Exception = FileNotFoundError(self.where(key))
+                if doing == "read" and "NoSuchBucket" not in reason:
+                    break
+                retry = "NoSuchUpload" in reason
+            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+                failure = FileExistsError(self.where(key))
+                break
+            except (exceptions.BaseError, OSError) as error:
+                reason = self.without_secrets(error)
+                if "416 Range" in reason or "Wanted range" in reason:
+                    failure = EOFError()
+                    break
+                answered = re.search(r"after \d+ retries|status code: 4", reason)
+                retry = isinstance(error, exceptions.GenericError | OSError) and not answered
+            failure = StorageError(f"cannot {doing} {self.where(key)}: {reason}")
+            if not retry:
+                break
+            time.sleep(0.05 * 2**attempt)
+        raise failure  # outside the handler, so that it carries no original with secrets in it
+
+    def for_zarr(self, key: str) -> tuple[Any, str]:
+        """The obstore client, and a key's path in it."""
+        return _client(self._bucket, self._options), self._path(key)
+
+    def open(self, key: str) -> Blob:
+        return _Object(self, key)
+
+    @contextmanager
+    def batch(self, *, may_repeat: bool = False) -> Iterator[Write]:
+        yield self._write
+
+    def _write(self, key: str, produce: Producer, size: int) -> None:
+        interruptions: list[BaseException] = []
+
+        def pieces() -> Iterator[bytes]:
+            try:
+                yield from map(bytes, produce())
+            except BaseException as error:  # obstore would wrap it, and lose its type
+                interruptions.append(error)
+                raise
+
+        def upload(client: Any, path: str) -> None:
+            part = max(_PART_BYTES, size // _MOST_PARTS)
+            try:
+                if size <= part:
+                    obstore.put(client, path, b"".join(pieces()), use_multipart=False)
+                else:
+                    obstore.put(client, path, pieces(), chunk_size=part, max_concurrency=3)
+            except Exception:
+                if not interruptions:
+                    raise
+
+        self._call("write", key, upload)
+        if interruptions:
+            raise interruptions[0]
+
+    def create(self, key: str, data: bytes) -> None:
+        try:
+            self._call("create", key, lambda to, at: obstore.put(to, at, data, mode="create"))
+        except FileExistsError:
+            # A retried request can collide with its own success.
+            if self._call("read", key, lambda at, path: obstore.get(at, path).bytes()) != data:
+                raise
+
+    def files(self) -> Iterator[str]:
+        listed = self._call("list", "", lambda at, path: obstore.list(at, path or None).collect())
+        keys = (meta["path"][len(self._prefix) :].lstrip("/") for meta in listed)
+        return (key for key in keys if key)  # some tools mark a folder with an empty object
+
+    def entries(self) -> tuple[list[str], list[str]]:
+        listed = self._call(
+            "list", "", lambda at, path: obstore.list_with_delimiter(at, path or None)
+        )
+        files = [meta["path"] for meta in listed["objects"] if meta["path"] != self._prefix]
+        folders = [path.rpartition("/")[2] for path in listed["common_prefixes"]]
+        return folders, [path.rpartition("/")[2] for path in files]
+
+    def delete(self, keys: Sequence[str]) -> None:
+        def remove(client: Any, paths: list[str]) -> None:
+            try:
+                obstore.delete(client, paths)
+            except FileNotFoundError:  # Google and Azure report objects that are already gone
+                for path in paths if len(paths) > 1 else ():
+                    remove(client, [path])
+
+        if keys:
+            self._call("delete from", "", lambda at, _: remove(at, list(map(self._path, keys))))
+
+
+class _Object:
+    def __init__(self, store: ObjectStore, key: str) -> None:
+        self._store, self._key = store, key
+
+    def size(self) -> int:
+        try:
+            return int(self._store._call("read", self._key, obstore.head)["size"])
+        except StorageError:
+            self.tail(1)  # a reply to HEAD has no body, so ask again in a way that says why
+            raise
+
+    def tail(self, length: int) -> bytes:
+        if self._store.url.startswith(("az", "abfs")):  # Azure has no suffix ranges
+            size = int(self._store._call("read", self._key, obstore.head)["size"])
+            return read_bytes(self, max(size - length, 0), min(length, size))
+
+        def fetch(client: Any, path: str) -> bytes:
+            return bytes(obstore.get(client, path, options={"range": {"suffix": length}}).bytes())
+
+        try:
+            return self._store._call("read", self._key, fetch)
+        except (EOFError, StorageError):
+            if self._store._call("read", self._key, obstore.head)["size"]:
+                raise
+            return b""  # stores disagree on how to refuse a range of an empty object
+
+    def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        starts = [start for start, _ in ranges]
+        lengths = [len(buffer) for _, buffer in ranges]
+        if max(starts) >= 1 << 62:
+            raise EOFError
+
+        def fetch(client: Any, path: str) -> list[obstore.Bytes]:
+            return obstore.get_ranges(client, path, starts=starts, lengths=lengths, coalesce=0)
+
+        replies = self._store._call("read", self._key, fetch)
+        for (_, buffer), reply in zip(ranges, replies, strict=True):
+            if len(reply) != len(buffer):
+                raise EOFError
+            buffer[:] = memoryview(reply)
+
+    def close(self) -> None:
+        """There is no handle to release."""

@@ -1,0 +1,88 @@
+"""File system calls that Python lacks, or that only some file systems have."""
+
+import ctypes
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+# How file systems say that they lack a call.
+UNSUPPORTED = frozenset(
+    {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
+)
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_sync_file_range = getattr(_libc, "sync_file_range", None)
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = _SYNC_FILE_RANGE_WRITE = 2
+
+
+def start_writeback(fd: int) -> None:
+    """Start sending a file to disk, so that the disk works while we do. Only a hint."""
+    if _sync_file_range is not None:
+        _sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two paths atomically. False if this file system cannot."""
+    paths = os.fsencode(first), os.fsencode(second)
+    if hasattr(_libc, "renameat2"):
+        failed = _libc.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE)
+    elif hasattr(_libc, "renamex_np"):  # macOS, whose RENAME_SWAP has the same value
+        failed = _libc.renamex_np(*paths, _RENAME_EXCHANGE)
+    else:
+        return False
+    code = ctypes.get_errno()
+    if failed and code not in UNSUPPORTED:
+        raise OSError(code, os.strerror(code), second)
+    return not failed
+
+
+def sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+    finally:
+        os.close(fd)
+
+
+def make_folders(path: str) -> None:
+    """Create a folder and its missing parents, durably."""
+    if not os.path.isdir(path):
+        make_folders(parent := os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        sync_folder(parent)
+
+
+def try_lock(fd: int) -> bool | None:
+    """Take a lock that ends with this process. None if the file system has no locks."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+def unlock_and_close(fd: int) -> None:
+    # A forked child, such as a data loader's, would keep the lock if we only closed it.
+    with suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_UN)
+    os.close(fd)
+
+
+@contextmanager
+def folder_lock(path: str) -> Iterator[None]:
+    """Take turns with other savers in a folder, where the file system allows."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        unlock_and_close(fd)

@@ -1,0 +1,145 @@
+"""What zshard needs from a place that holds bytes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
+from typing import Protocol
+
+from zshard.errors import CorruptCheckpointError
+
+# Makes an object's bytes piece by piece. A piece is valid until the next is asked for, and a
+# store that retries calls it again from the start.
+Producer = Callable[[], Iterable[bytes | memoryview]]
+
+
+class Blob(Protocol):
+    """An open object. Any call may raise FileNotFoundError."""
+
+    def size(self) -> int: ...
+
+    def tail(self, length: int) -> bytes:
+        """The last `length` bytes, or fewer if the object is shorter."""
+
+    def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its offset. Raises EOFError if the object ends first."""
+
+    def close(self) -> None: ...
+
+
+class Write(Protocol):
+    def __call__(self, key: str, produce: Producer, size: int) -> None:
+        """Write one object of about `size` bytes."""
+
+
+class Store(ABC):
+    """A folder or a prefix. Keys are relative to it and use `/`.
+
+    A missing object raises FileNotFoundError, and every other failure StorageError.
+    """
+
+    url: str
+    read_threads: int
+    write_threads: int
+    task_bytes: int  # how much work makes one task
+
+    @abstractmethod
+    def child(self, name: str) -> Store: ...
+
+    @abstractmethod
+    def split(self) -> tuple[Store, str]:
+        """The store that holds this one, and its name there."""
+
+    @abstractmethod
+    def open(self, key: str) -> Blob: ...
+
+    @abstractmethod
+    def batch(self, *, may_repeat: bool = False) -> AbstractContextManager[Write]:
+        """Write objects, which are all durable once the block ends.
+
+        With `may_repeat`, another process may be writing the same keys.
+        """
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> None:
+        """Make an object appear whole and durably, or raise FileExistsError.
+
+        `data` must be unique to the caller, who may otherwise take another's object for its own.
+        """
+
+    @abstractmethod
+    def files(self) -> Iterator[str]:
+        """Every key below this store."""
+
+    @abstractmethod
+    def entries(self) -> tuple[list[str], list[str]]:
+        """The names of the folders, and of the files, directly in this store."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Durably delete whichever of these exist."""
+
+    def put(self, key: str, data: bytes) -> None:
+        with self.batch() as write:
+            write(key, lambda: [data], len(data))
+
+    def get(self, key: str, limit: int) -> bytes | None:
+        """A whole object, or None if there is none."""
+        try:
+            with closing(self.open(key)) as blob:
+                if (size := blob.size()) > limit:
+                    raise CorruptCheckpointError(
+                        f"{self.where(key)} has {size:,} bytes, over the limit of {limit:,}"
+                    )
+                return blob.tail(size) if size else b""
+        except FileNotFoundError:
+            return None
+
+    def has(self, key: str) -> bool:
+        try:
+            with closing(self.open(key)) as blob:
+                blob.size()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def without_secrets(self, error: BaseException) -> str:
+        """The text of an error from a library that used this store."""
+        return str(error)
+
+    def where(self, key: str = "") -> str:
+        """A location, quoted for a message."""
+        return repr(f"{self.url}/{key}" if key else self.url)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.where()}>"
+
+
+class Section:
+    """A run of bytes in an object, read as an object of its own."""
+
+    def __init__(self, blob: Blob, offset: int, size: int) -> None:
+        self._blob, self._offset, self._size = blob, offset, size
+
+    def size(self) -> int:
+        return self._size
+
+    def tail(self, length: int) -> bytes:
+        length = min(length, self._size)
+        return read_bytes(self, self._size - length, length)
+
+    def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        if any(start + len(buffer) > self._size for start, buffer in ranges):
+            raise EOFError
+        self._blob.read([(self._offset + start, buffer) for start, buffer in ranges])
+
+    def close(self) -> None:
+        self._blob.close()
+
+
+def read_bytes(blob: Blob, start: int, length: int) -> bytes:
+    buffer = bytearray(length)
+    if length:
+        blob.read([(start, memoryview(buffer))])
+    return bytes(buffer)
