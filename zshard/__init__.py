@@ -21,6 +21,10 @@ from zshard.errors import (
 )
 from zshard.geometry.sharded import Sharded
 from zshard.geometry.sharding import Fused, Sharding
+from zshard.jobs.diff import Difference, DiffReport, diff
+from zshard.jobs.export import export
+from zshard.jobs.reshard import reshard
+from zshard.jobs.scatter import scatter
 from zshard.state.load import load_sharded
 from zshard.state.manager import CheckpointManager
 from zshard.state.markers import Merged, PerRank
@@ -34,6 +38,8 @@ __all__ = [
     "CheckpointManager",
     "CheckpointNotFoundError",
     "CorruptCheckpointError",
+    "DiffReport",
+    "Difference",
     "Fused",
     "LazyArray",
     "Merged",
@@ -49,11 +55,15 @@ __all__ = [
     "VerifyReport",
     "ZshardError",
     "ZshardWarning",
+    "diff",
+    "export",
     "load_sharded",
     "open",
     "register_zarr_dtypes",
+    "reshard",
     "save_sharded",
     "save_sharded_async",
+    "scatter",
 ]
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from zshard.engine.encoder import ChunkWrite
 from zshard.engine.graph import Advance, Job, batched, run
 from zshard.engine.stored import CHECKPOINT, GROUP, zarr_metadata
-from zshard.engine.writer import ChunkWrite, Destination, Packed
+from zshard.engine.writer import Destination, Packed
 from zshard.errors import UnsupportedValueError, listing, warn
 from zshard.format import keys, values
 from zshard.format.form import COMPRESSIONS

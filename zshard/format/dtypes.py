@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -89,9 +90,17 @@ _NAMED = {
 TORCH_NAMES = tuple(_NAMED)
 
 
+def quantization(name: str) -> tuple[str, float, int] | None:
+    """The torch dtype, scale and zero point in a name such as `qint8:0.5:-3`."""
+    match = re.fullmatch(r"(qint8|quint8|qint32):([^:]+):(-?\d{1,10})", name)
+    return match and (match[1], float(match[2]), int(match[3]))
+
+
 def named(name: str) -> DType:
     if name in _NAMED:
         return _NAMED[name]
+    if quantization(name):
+        return DType(name, 4 if name.startswith("qint32") else 1, "opaque")
     if name.startswith(_NUMPY_PREFIX):
         return DType(name, _parse_numpy(name).itemsize, "opaque")
     raise UnsupportedValueError(f"dtype {name!r} is not one that zshard has{nearest(name, _NAMED)}")

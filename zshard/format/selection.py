@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import translate
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from zshard.errors import MismatchError, UnsupportedValueError, listing, nearest
@@ -100,7 +101,7 @@ class Selection:
                 raise MismatchError(
                     f"rename= gives both {sources[new]!r} and {old!r} the name {new!r}"
                 )
-            shared = len(commonprefix([old[::-1], new[::-1]]))
+            shared = sum(takewhile(bool, map(eq, old[::-1], new[::-1])))
             if callable(self._rename):
                 self._moves.add((old[: len(old) - shared], new[: len(new) - shared]))
             entries.append((path if new == old else _respell(path, new), leaf))

@@ -127,6 +127,11 @@ def nest(entries: Iterable[tuple[Path, Any]]) -> Any:
     return settle(root)
 
 
+def with_indices(path: Iterable[Any]) -> Path:
+    """A path from DCP, in which every int is a position in a list."""
+    return tuple(Index(key) if type(key) is int else key for key in path)
+
+
 def plain_key(key: Any) -> Any:
     return int(key) if isinstance(key, Index) else key
 

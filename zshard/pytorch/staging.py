@@ -22,7 +22,11 @@ _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16:
 
 def as_carrier(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, as a dtype that every backend can copy and NumPy can view."""
-    return tensor.detach().view(_CARRIERS[tensor.element_size()])
+    carrier = _CARRIERS[tensor.element_size()]
+    if tensor.is_quantized:
+        place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=carrier, device=tensor.device).set_(*place)
+    return tensor.detach().view(carrier)
 
 
 class Ring:

@@ -40,13 +40,18 @@ def is_distributed(value: object) -> bool:
     return is_dtensor(value) or is_sharded_tensor(value)
 
 
-@cache
-def _dtype(dtype: torch.dtype) -> DType:
-    return dtypes.named(str(dtype).removeprefix("torch."))
+_named = cache(lambda dtype: dtypes.named(str(dtype).removeprefix("torch.")))
+
+
+def _dtype(tensor: torch.Tensor) -> DType:
+    if not tensor.is_quantized:
+        return _named(tensor.dtype)
+    kind = str(tensor.dtype).removeprefix("torch.")
+    return dtypes.named(f"{kind}:{tensor.q_scale()!r}:{tensor.q_zero_point()}")
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
-    found = getattr(torch, dtype.name, None)
+    found = getattr(torch, dtype.name.partition(":")[0], None)
     if not isinstance(found, torch.dtype):
         raise UnsupportedValueError(
             f"this torch has no dtype {dtype.name}; load it with framework='numpy'"
@@ -105,10 +110,13 @@ def _plain(name: str, tensor: Any) -> torch.Tensor:
                 f"{name!r} is a {type(tensor).__name__}, which wraps other tensors; "
                 "save and load those instead"
             )
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    quantized_finely = tensor.is_quantized and (
+        tensor.qscheme() != torch.per_tensor_affine or "x" in str(tensor.dtype)
+    )
+    if tensor.layout != torch.strided or tensor.is_nested or quantized_finely:
         raise UnsupportedValueError(
-            f"{name!r} is sparse, quantized or nested; convert it with to_dense(), dequantize() "
-            "or unbind(), or store its parts"
+            f"{name!r} is sparse, nested, or quantized by channel or below a byte; convert it "
+            "with to_dense(), unbind() or dequantize(), or store its parts"
         )
     plain: torch.Tensor = tensor
     return plain
@@ -147,7 +155,7 @@ def hold(name: str, tensor: Any) -> Held:
         shards = [(at, hold(name, local)) for at, local in local_shards(tensor, (0,) * len(shape))]
         return Held.of_shards(name, shape, shards, id(tensor), trusted=True)
     plain = _plain(name, tensor)
-    shape, dtype = tuple(plain.shape), _dtype(plain.dtype)
+    shape, dtype = tuple(plain.shape), _dtype(plain)
     pieces = [] if plain.is_meta else place(Shard.whole(shape), _buffer(plain, dtype))
     return Held(shape, dtype, "torch", pieces, _memory(plain), whole=True, meta=plain.is_meta)
 
@@ -157,7 +165,7 @@ def _hold_dtensor(name: str, tensor: Any) -> Held:
 
     mesh, layout, shard = placements.describe(name, tensor)
     local, shape = _plain(name, tensor._local_tensor), tuple(tensor._spec.shape)
-    dtype = _dtype(local.dtype)
+    dtype = _dtype(local)
     pieces: list[Placed] = []
     if shard is not None and shard.pieces and not local.is_meta:
         pieces = place(shard, _buffer(local, dtype))
@@ -187,6 +195,10 @@ def finish_writing(targets: list[Any]) -> None:
 
 
 def empty(shape: Shape, dtype: DType, device: torch.device | None) -> torch.Tensor:
+    if quantized := dtypes.quantization(dtype.name):
+        _, scale, zero_point = quantized
+        options: dict[str, Any] = {"dtype": torch_dtype(dtype), "device": device or "cpu"}
+        return torch._empty_affine_quantized(shape, scale=scale, zero_point=zero_point, **options)
     nbytes = math.prod(shape) * dtype.itemsize
     if (device is None or device.type == "cpu") and nbytes >= _HUGE_PAGE_BYTES:
         # NumPy asks for huge pages, which makes first touch four times faster. torch's kernels
@@ -223,7 +235,7 @@ def home_device(tensor: Any, device: torch.device | None) -> torch.device:
 def materialise(aliases: list[Any], device: torch.device | None) -> None:
     """Give memory to meta tensors that are one view, keeping each object, so ties survive."""
     first = aliases[0]
-    data = empty_like(first, _dtype(first.dtype), home_device(first, device))
+    data = empty_like(first, _dtype(first), home_device(first, device))
     for tensor in aliases:
         fresh = data.detach()
         if isinstance(tensor, torch.nn.Parameter):

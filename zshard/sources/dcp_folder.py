@@ -92,9 +92,7 @@ def read_folder(store: Store) -> Any:
         paths = index.get("planner_data") or {}
         entries = []
         for fqn, stored in index["state_dict_metadata"].items():
-            path = tuple(
-                trees.Index(key) if type(key) is int else key for key in paths.get(fqn, (fqn,))
-            )
+            path = trees.with_indices(paths.get(fqn, (fqn,)))
             name = trees.name_of(path)
             if stored.state:
                 entries.append(

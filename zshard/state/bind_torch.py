@@ -14,7 +14,7 @@ from zshard.format.tree import Group, Path, name_of
 from zshard.pytorch import optimizers as torch_optimizers
 from zshard.pytorch.modules import EXTRA_STATE, split_unexpected
 from zshard.pytorch.optimizers import MEMBERSHIP, Member
-from zshard.state.binding import ABSENT, Binder, Finish, lookup
+from zshard.state.binding import ABSENT, Binder, Finish, constant, lookup
 from zshard.state.reads import read_now
 
 
@@ -120,20 +120,21 @@ class _OptimizerBinding:
             self._add_settings(member, binder.resolved(settings, where), where)
         elif binder.selection.covers(name_of(where)):
             binder.problems.missing.append(name_of(where))
-            return None
+            return
         where = (*self._path, "state", name)
         if member.states is None or (
             fields is ABSENT and not binder.selection.covers(name_of(where))
         ):
-            return None
+            return
         if type(fields) is RankValues:
             fields = binder.own(fields, where, True)
         if fields is not ABSENT and type(fields) not in trees.DICTS:
-            return binder.misfit(where, fields, "a dict")
+            binder.misfit(where, fields, "a dict")
+            return
         current = member.states.get(member.tensor, {})
         _, bound = self._fields.setdefault(id(member.tensor), (member, {}))
         if type(fields) is Group:  # select= chose only some fields
-            bound.update({field: _constant(value) for field, value in current.items()})
+            bound.update({field: constant(value) for field, value in current.items()})
         for field, stored in () if fields is ABSENT else fields.items():
             bound[field] = self._bind_field(
                 member, field, current.get(field), stored, (*where, field)
@@ -141,7 +142,8 @@ class _OptimizerBinding:
 
     def _add_settings(self, member: Member, stored: Any, where: Path) -> None:
         if type(stored) not in trees.DICTS:
-            return self._binder.misfit(where, stored, "a dict")
+            self._binder.misfit(where, stored, "a dict")
+            return
         settings = read_now({key: value for key, value in stored.items() if key not in MEMBERSHIP})
         first, known = self._settings.setdefault(id(member.group), (member, settings))
         differing = [
@@ -167,12 +169,12 @@ class _OptimizerBinding:
             return binder.bind(current, stored, where, loose=True)
         if not torch_optimizers.may_have(member, stored.shape):
             binder.misfit(where, stored, f"state for a parameter of shape {member.parameter.shape}")
-            return _constant(current)
+            return constant(current)
         mirrors = torch_optimizers.mirrors(member, field, stored.shape)
         # The parameters in one flat parameter share its fields.
         tensor = self._tensors.get((id(member.tensor), field))
         if tensor is not None and not mirrors:
-            return _constant(tensor)
+            return constant(tensor)
         if tensor is None:
             shape = member.tensor.shape if mirrors else stored.shape
             usable = (
@@ -189,7 +191,7 @@ class _OptimizerBinding:
             )
             self._tensors[id(member.tensor), field] = tensor
         binder.bind(member.parameter.view(tensor) if mirrors else tensor, stored, where)
-        return _constant(tensor)
+        return constant(tensor)
 
     def finish(self) -> None:
         for member, settings in self._settings.values():
@@ -208,10 +210,6 @@ class _OptimizerBinding:
             member.states.pop(member.tensor, None)
             if bound:
                 member.states[member.tensor] = {field: value() for field, value in bound.items()}
-
-
-def _constant(value: Any) -> Finish:
-    return lambda: value
 
 
 def _equal(first: Any, second: Any) -> bool:

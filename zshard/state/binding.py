@@ -7,22 +7,21 @@ once the reads are done.
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping
-from functools import partial
 from typing import Any
 
 from zshard.engine.array import Array
-from zshard.engine.casting import can_cast
 from zshard.engine.contents import RankValues, for_rank
 from zshard.engine.held import Held
 from zshard.format import tree as trees
 from zshard.format import values
+from zshard.format.dtypes import quantization
 from zshard.format.selection import Selection
 from zshard.format.tree import Group, Path, name_of
 from zshard.pytorch.optional import is_a
 from zshard.state import leaves
 from zshard.state.markers import PerRank
 from zshard.state.problems import Problems
-from zshard.state.reads import Reads, read_now, require_writable
+from zshard.state.reads import Reads, read_now
 
 Finish = Callable[[], Any]
 ABSENT: Any = object()
@@ -41,6 +40,15 @@ def lookup(stored: Any, key: Any) -> Any:
         return next((member for other, member in stored.items() if str(other) == str(key)), ABSENT)
     first, slash, rest = str(key).partition("/")
     return lookup(lookup(stored, first), rest) if slash else ABSENT
+
+
+def constant(value: Any) -> Finish:
+    return lambda: value
+
+
+def _same_quantized_type(first: str, second: str) -> bool:
+    ours, theirs = quantization(first), quantization(second)
+    return bool(ours and theirs and ours[0] == theirs[0])
 
 
 def describe(stored: Any) -> str:
@@ -70,11 +78,7 @@ class Binder:
         self.problems.missing += [
             n for n, held in self._absent_tensors if not self.reads.will_fill(held)
         ]
-        for first, second in self.reads.conflicts():
-            self.problems.misfits.append(
-                f"{first!r} and {second!r} are tied here, but are stored with different values; "
-                "untie them, or choose one with select="
-            )
+        self.problems.misfits += self.reads.conflicts()
 
     def bind(self, target: Any, stored: Any, path: Path, *, loose: bool = False) -> Finish:
         """With `loose`, the stored structure wins, and the target only offers memory to fill."""
@@ -99,7 +103,9 @@ class Binder:
             return self._generator(target, generator[1], stored, path)
         if leaves.is_stateful(target):
             return _then(
-                self.bind(target.state_dict(), stored, path), target.load_state_dict, target
+                self.bind(target.state_dict(), stored, path, loose=loose),
+                target.load_state_dict,
+                target,
             )
         in_place = trees.holds(target, leaves.is_filled_in_place)
         if type(stored) is Group or (
@@ -187,13 +193,10 @@ class Binder:
                 value = self.fresh(stored, path)
                 return lambda: value
             self.misfit(path, stored, f"a tensor of shape {held.shape}")
-        elif held.dtype is not None and not can_cast(stored.dtype, held.dtype):
-            self.problems.misfits.append(
-                f"{name!r} is stored as {stored.dtype.name}, which does not cast to {held.dtype.name}"
-            )
-        else:
-            require_writable(name, target)
-            self.reads.fill(name, stored, target, held)
+        elif held.dtype and _same_quantized_type(held.dtype.name, stored.dtype.name):
+            return _then(constant(self.fresh(stored, path)), target.copy_, target)  # scale too
+        elif misfit := self.reads.fill(name, stored, target, held):
+            self.problems.misfits.append(misfit)
         return lambda: target
 
     def _generator(
@@ -234,12 +237,12 @@ class Binder:
         for key, member in members.items() if is_dict else sorted(members.items()):
             below, old = trees.descend(path, key), offered.get(key)
             if member is ABSENT:
-                bound.append((key, partial(offered.get, key)))
+                bound.append((key, constant(old)))
             else:
                 bound.append(
                     (
                         key,
-                        self.bind(old, member, below, loose=loose or type(old) not in trees.DICTS),
+                        self.bind(old, member, below, loose=loose or leaves.is_tensor(old)),
                     )
                 )
         return lambda: _updated(target, stored, [(key, finish()) for key, finish in bound])

@@ -11,6 +11,7 @@ import numpy as np
 from zshard.browse.progress import Progress, reporting
 from zshard.engine import planner
 from zshard.engine.array import Array
+from zshard.engine.casting import can_cast
 from zshard.engine.compare import are_equal
 from zshard.engine.held import Held
 from zshard.engine.planner import Request
@@ -31,14 +32,18 @@ class _Fill:
     held: Held
 
 
+def check_framework(framework: str | None, device: Any) -> None:
+    if framework not in (None, "numpy", "torch"):
+        raise UnsupportedValueError(f"framework= takes 'numpy' or 'torch', not {framework!r}")
+    if framework == "numpy" and device is not None and str(device) != "cpu":
+        raise UnsupportedValueError("NumPy arrays have no device; drop device= or framework=")
+
+
 class Reads:
     def __init__(
         self, framework: str | None = None, device: Any = None, dtype: object = None
     ) -> None:
-        if framework not in (None, "numpy", "torch"):
-            raise UnsupportedValueError(f"framework= takes 'numpy' or 'torch', not {framework!r}")
-        if framework == "numpy" and device is not None and str(device) != "cpu":
-            raise UnsupportedValueError("NumPy arrays have no device; drop device= or framework=")
+        check_framework(framework, device)
         if framework == "torch" and not optional.is_installed():
             raise UnsupportedValueError("torch is not installed; use framework='numpy'")
         self.device = None
@@ -52,9 +57,14 @@ class Reads:
         self._fills: dict[Hashable, list[_Fill]] = {}
         self._fresh: dict[Array, Any] = {}
 
-    def fill(self, name: str, array: Array, target: Any, held: Held | None = None) -> None:
+    def fill(self, name: str, array: Array, target: Any, held: Held | None = None) -> str | None:
+        """Plan to fill a target of the array's shape, or return why its dtype does not fit."""
         held = held or leaves.hold(name, target)
+        if held.dtype is not None and not can_cast(array.dtype, held.dtype):
+            return f"{name!r} is stored as {array.dtype.name}, which does not cast to {held.dtype.name}"
+        _require_writable(name, target)
         self._fills.setdefault(held.memory, []).append(_Fill(name, array, target, held))
+        return None
 
     def will_fill(self, held: Held) -> bool:
         return held.memory in self._fills
@@ -84,10 +94,11 @@ class Reads:
         self.fill(array.name, array, out, replace(leaves.hold(array.name, out), dtype=dtype))
         return out
 
-    def conflicts(self) -> list[tuple[str, str]]:
-        """Pairs of tied targets whose stored tensors differ, on the part that this rank holds."""
+    def conflicts(self) -> list[str]:
+        """A sentence for each two tied targets whose stored tensors differ in this rank's part."""
         return [
-            (first.name, other.name)
+            f"{first.name!r} and {other.name!r} are tied here, but are stored with different "
+            "values; untie them, or choose one with select="
             for first, *others in self._fills.values()
             for other in others
             if other.array is not first.array
@@ -134,7 +145,7 @@ def _torch_tensors(target: Any) -> list[Any]:
     return list(filter(leaves.is_torch_tensor, _parts(target)))
 
 
-def require_writable(name: str, target: Any) -> None:
+def _require_writable(name: str, target: Any) -> None:
     for part in _parts(target):
         if leaves.is_torch_tensor(part):
             from zshard.pytorch import tensors

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zshard.engine.buffers import HostBuffer
+from zshard.engine.encoder import ChunkWrite
 from zshard.engine.graph import ITEM_BYTES, Advance, Job, run
 from zshard.engine.held import Held, Mesh, Placed
 from zshard.engine.output import Options, write_jobs, write_rank_documents
-from zshard.engine.writer import ChunkWrite, Destination, Packed
+from zshard.engine.writer import Destination, Packed
 from zshard.errors import MismatchError
 from zshard.format import manifest, values
 from zshard.format import tree as trees

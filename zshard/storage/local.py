@@ -197,15 +197,15 @@ class _Batch:
                     self._folders.add(folder)
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             self._unsynced.append((fd, path, final))
-            dirty = 0
+            written = sent = 0
             for piece in produce():
                 view = memoryview(piece)
-                dirty += len(view)
+                written += len(view)
                 while view:
                     view = view[os.write(fd, view) :]
-                if dirty >= _WRITEBACK_BYTES:
-                    posix.start_writeback(fd)
-                    dirty = 0
+                # Only whole stretches: the kernel would write a part-filled large page twice.
+                if (whole := written - written % _WRITEBACK_BYTES) > sent:
+                    posix.start_writeback(fd, sent := whole)
             posix.start_writeback(fd)
 
     def _sync_files(self) -> None:

@@ -18,10 +18,10 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = _SYNC_FILE_RANGE_WRITE = 2
 
 
-def start_writeback(fd: int) -> None:
-    """Start sending a file to disk, so that the disk works while we do. Only a hint."""
+def start_writeback(fd: int, length: int = 0) -> None:
+    """Start sending a file's first bytes, or all, to disk, so that it works while we do."""
     if _sync_file_range is not None:
-        _sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+        _sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
 
 
 def exchange(first: str, second: str) -> bool:

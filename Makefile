@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench tools
+
+demo: .venv/runtime
+	$(BIN)/python examples/demo.py
+
+test: .venv/development
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/development
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# An S3 server, and a zarr that needs Python 3.12. Tests that need them skip without them.
+tools: .tools/ready
+
+.venv/runtime: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) pip
+	$(PIP) --editable '.[torch]'
+	touch $@
+
+.venv/development: .venv/runtime
+	$(PIP) --group dev
+	touch $@
+
+.tools/ready: pyproject.toml
+	@command -v micromamba >/dev/null || { echo "make tools needs micromamba on PATH" >&2; exit 1; }
+	rm -rf .tools
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --override-channels --channel conda-forge \
+		minio-server python=3.12 pip
+	.tools/bin/python -m pip install --quiet --editable . zarr==3.4.2
+	touch $@

@@ -1,0 +1,1 @@
+"""zshard against its peers, in one run. See docs/performance.md."""

@@ -1,0 +1,109 @@
+"""zshard.dcp.Writer and Reader, under DCP's stock planners."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+import zshard
+import zshard.dcp
+from tests.models import Model, gathered, parallelise, train, training_state
+from tests.ranks import run_ranks
+from tests.support import assert_same, files_in, flip_bit
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def build(layout, rank, size, seed):
+    state = training_state(parallelise(Model(seed), layout, rank, size))
+    del state["rng"]
+    return state
+
+
+def as_dcp(state, options=None):
+    weights, moments = get_state_dict(state["model"], state["optim"], options=options)
+    return {"model": weights, "optim": moments, "step": state["step"]}
+
+
+def save(rank, path, how, size):
+    train(state := build("hsdp" if size == 4 else "fsdp2", rank, size, 0), 2)
+    writer = zshard.dcp.Writer(path, layout="packed" if how == "thread" else "plain")
+    if how == "zshard":
+        zshard.save_sharded(path, state)
+    elif how == "sync":
+        dcp.save(as_dcp(state), storage_writer=writer)
+    else:
+        dcp.async_save(
+            as_dcp(state), storage_writer=writer, async_checkpointer_type=AsyncCheckpointerType(how)
+        ).result()
+    return gathered(state)
+
+
+def load(rank, path, how, layout, size):
+    state = build(layout, rank, size, 1)
+    if how == "zshard":
+        del state["sched"]
+        zshard.load_sharded(path, state)
+    else:
+        options = StateDictOptions(flatten_optimizer_state_dict=how == "flattened")
+        dcp.load(loaded := as_dcp(state, options), storage_reader=zshard.dcp.Reader(path))
+        dicts = {"model_state_dict": loaded["model"], "optim_state_dict": loaded["optim"]}
+        set_state_dict(state["model"], state["optim"], **dicts, options=options)
+        state["step"] = loaded["step"]
+    assert state["step"] == 2
+    return gathered(state)
+
+
+@pytest.mark.parametrize(
+    ("saver", "size", "loader", "layout", "target_size"),
+    [
+        ("sync", 4, "zshard", "fsdp2", 3),
+        ("thread", 2, "dcp", "fsdp2", 3),
+        ("process", 2, "zshard", "single", 1),
+        ("zshard", 3, "dcp", "fsdp2+tp", 4),
+        ("zshard", 2, "dcp", "pipeline", 2),
+        ("zshard", 2, "flattened", "fsdp2", 2),
+    ],
+)
+def test_either_side_reads_what_the_other_wrote(path, saver, size, loader, layout, target_size):
+    expected = run_ranks(size, save, path, saver, size)[0]
+    assert zshard.open(path).verify().ok
+    found = {
+        k: v
+        for rank in run_ranks(target_size, load, path, loader, layout, target_size)
+        for k, v in rank.items()
+    }
+    assert_same(dict(sorted(found.items())), dict(sorted(expected.items())))
+
+
+def test_values_are_stored_with_no_pickle(path):
+    def state(n):
+        return {
+            "a.b": {"c": [torch.full((2,), n), n]},
+            "pair": (n, torch.full((1,), n)),
+            "log": [n] * 5000,
+            "array": np.full(2, n),
+        }
+
+    dcp.save(state(1), storage_writer=zshard.dcp.Writer(path, attrs={"by": "dcp"}))
+    assert not any(
+        b"PK\x03\x04" in data or data.startswith(b"\x80") for data in files_in(path).values()
+    )
+    assert_same(zshard.load_sharded(path), state(1))
+    dcp.load(target := state(0), storage_reader=zshard.dcp.Reader(path))
+    assert_same(target, state(1))
+
+
+def test_failures_reach_the_caller_and_the_next_save_works(path):
+    with pytest.raises(dcp.CheckpointException, match="stores no pickles"):
+        dcp.save({"bad": ValueError()}, storage_writer=zshard.dcp.Writer(path))
+    assert not path.exists()
+    dcp.save({"w": torch.ones(4)}, storage_writer=zshard.dcp.Writer(path))
+    assert list(path.parent.iterdir()) == [path]
+    with pytest.raises(dcp.CheckpointException, match="overwrite=True"):
+        dcp.save({"w": torch.ones(4)}, storage_writer=zshard.dcp.Writer(path))
+    flip_bit(path / "w/c.0", 0)
+    with pytest.raises(dcp.CheckpointException, match="fails its checksum"):
+        dcp.load({"w": torch.ones(4)}, storage_reader=zshard.dcp.Reader(path))

@@ -1,0 +1,40 @@
+"""Each example, stopped and resumed, ends exactly where an uninterrupted run does."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import zshard
+from tests.support import ROOT
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "1", "OMP_NUM_THREADS": "1"}
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"), [("fsdp2", []), ("accelerate", []), ("fabric", ["--devices=2"])]
+)
+def test_example_resumes_exactly(tmp_path, script, flags):
+    def train():
+        command = [
+            *TORCHRUN,
+            ROOT / f"examples/train_{script}.py",
+            tmp_path / "run",
+            "--steps=13",
+            *flags,
+        ]
+        done = subprocess.run(command, env={**os.environ, **ON_CPU}, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert "ZshardWarning" not in done.stderr
+        return [line for line in done.stdout.splitlines() if line.startswith("step")]
+
+    _, last = train()
+    (tmp_path / "run/13").rename(tmp_path / "uninterrupted")
+    assert train() == [last]
+    assert zshard.diff(tmp_path / "uninterrupted", tmp_path / "run/13").equal
+    checkpoint = zshard.open(tmp_path / "run/13")
+    assert checkpoint.world_size == 2
+    assert {"model/head.weight", "optim/state/head.weight/exp_avg"} <= set(checkpoint)

@@ -1,0 +1,101 @@
+"""Models from the Hugging Face hub give identical logits however they are stored and split."""
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from torch.distributed.fsdp import fully_shard
+
+import zshard
+from tests.ranks import run_ranks
+from tests.support import bytes_read_by, on_linux
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def hub_folder(name):
+    return snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+
+
+def logits(model):
+    tokens = torch.arange(5, 13)[None]
+    decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as on the ranks, since the order of a sum depends on it
+    with torch.no_grad():
+        found = model.eval()(input_ids=tokens, **decoder).logits
+    torch.set_num_threads(threads)
+    return found
+
+
+def pretrained(folder, kind=transformers.AutoModelForCausalLM):
+    return kind.from_pretrained(folder, dtype=torch.float32)
+
+
+def sharded(model):
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    return model
+
+
+def on_meta(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)  # its buffers are never saved
+    return model
+
+
+def save(rank, folder, path):
+    zshard.save_sharded(path, sharded(pretrained(folder)))
+
+
+def load(rank, folder, path):
+    model = sharded(on_meta(folder))
+    read = bytes_read_by(lambda: zshard.load_sharded(path, model))
+    return logits(model), read
+
+
+@pytest.fixture(scope="module")
+def smol():
+    folder = hub_folder(SMOL)
+    return folder, logits(pretrained(folder))
+
+
+@on_linux
+def test_saved_on_two_ranks_and_loaded_on_three_and_on_one(path, smol):
+    folder, expected = smol
+    run_ranks(2, save, folder, path)
+    for found, _ in run_ranks(3, load, folder, path):
+        assert torch.equal(found, expected)
+    assert torch.equal(logits(zshard.load_sharded(path, on_meta(folder))), expected)
+
+
+@on_linux
+def test_a_hub_folder_loads_into_a_meta_fsdp2_model_each_rank_reading_its_part(smol):
+    folder, expected = smol
+    for found, read in run_ranks(3, load, folder, folder):
+        assert torch.equal(found, expected)
+        assert read == pytest.approx(zshard.open(folder).nbytes / 3, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (SMOL, transformers.AutoModelForCausalLM),
+        ("distilbert/distilgpt2", transformers.AutoModelForCausalLM),
+        ("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM),
+    ],
+)
+def test_hub_to_zshard_to_three_ways_to_export(tmp_path, name, kind):
+    folder = hub_folder(name)
+    zshard.reshard(folder, tmp_path / "imported")
+    three = zshard.reshard(
+        tmp_path / "imported", tmp_path / "three", zshard.Sharding({"x": 3}, {"*": ["x"]})
+    )
+    assert len(max(three.values(), key=lambda w: w.size).chunks[0]) == 3
+    zshard.export(
+        three.path, tmp_path / "hf", files=[f"{folder}/config.json"], max_shard_size="200MB"
+    )
+    assert torch.equal(logits(pretrained(tmp_path / "hf", kind)), logits(pretrained(folder, kind)))
+    assert zshard.diff(folder, tmp_path / "hf").equal

@@ -1,0 +1,1 @@
+"""The `zshard` command. Its flags are public; these modules are not."""

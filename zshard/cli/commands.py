@@ -1,0 +1,119 @@
+"""What each command does. It returns a view, the same for `--json`, and whether all is well."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+import zshard
+from zshard.browse.display import View, summary
+from zshard.cli.sharding_file import read_sharding
+
+
+class Outcome(NamedTuple):
+    view: View
+    json: Any
+    clean: bool = True
+
+
+def jsonable(value: Any) -> Any:
+    """Strict JSON. What it cannot hold, such as infinity or bytes, becomes text."""
+    if isinstance(value, dict):
+        return {str(key): jsonable(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(jsonable, value))
+    exact = isinstance(value, int) and value.bit_length() < 1024
+    if (
+        value is None
+        or exact
+        or isinstance(value, str)
+        or (isinstance(value, float) and math.isfinite(value))
+    ):
+        return value
+    return summary(value)
+
+
+def _open(args: Namespace) -> zshard.Checkpoint:
+    return zshard.open(args.path, storage_options=args.storage_options)
+
+
+def _names(args: Namespace) -> dict[str, Any]:
+    return {"select": args.select, "rename": args.rename}
+
+
+def _job(args: Namespace) -> dict[str, Any]:
+    stores = {
+        "storage_options": args.storage_options,
+        "dst_storage_options": args.dst_storage_options,
+    }
+    return {**_names(args), **stores, "client": args.client, "progress": args.progress}
+
+
+def _described(checkpoint: zshard.Checkpoint, folded: bool = True) -> Outcome:
+    tensors = {
+        name: {
+            "shape": w.shape,
+            "dtype": w._array.dtype.name,
+            "chunks": w.chunks,
+            "bytes": w.nbytes,
+        }
+        for name, w in checkpoint.items()
+    }
+    report = {
+        "path": checkpoint.path,
+        "format": checkpoint._contents.format,
+        "world_size": checkpoint.world_size,
+        "bytes": checkpoint.nbytes,
+        "attrs": checkpoint._contents.attrs,
+        "tensors": tensors,
+        "values": checkpoint._values(),
+    }
+    return Outcome(checkpoint._view(folded), report)
+
+
+def inspect(args: Namespace) -> Outcome:
+    return _described(_open(args), folded=not args.all)
+
+
+def verify(args: Namespace) -> Outcome:
+    try:
+        report = _open(args).verify(client=args.client, progress=args.progress)
+    except zshard.CorruptCheckpointError as error:
+        report = zshard.VerifyReport({"(metadata)": str(error)}, [], 0)
+    return Outcome(report._view(), {"ok": report.ok, **dataclasses.asdict(report)}, report.ok)
+
+
+def diff(args: Namespace) -> Outcome:
+    report = zshard.diff(args.path, args.other, **_job(args))
+    return Outcome(
+        report._view(), {"equal": report.equal, **dataclasses.asdict(report)}, report.equal
+    )
+
+
+def plan(args: Namespace) -> Outcome:
+    made = _open(args).plan(read_sharding(args.sharding), rank=args.rank, **_names(args))
+    fields = ("bytes_needed", "bytes_read", "requests", "rules")
+    return Outcome(made._view(), {field: getattr(made, field) for field in fields})
+
+
+def reshard(args: Namespace) -> Outcome:
+    sharding = None if args.sharding is None else read_sharding(args.sharding)
+    options = {
+        name: getattr(args, name) for name in ("dtype", "compression", "layout", "overwrite")
+    }
+    return _written(zshard.reshard(args.path, args.dst, sharding, **options, **_job(args)))
+
+
+def export(args: Namespace) -> Outcome:
+    options = {
+        name: getattr(args, name) for name in ("dtype", "files", "max_shard_size", "overwrite")
+    }
+    zshard.export(args.path, args.dst, **options, **_job(args))
+    return _written(zshard.open(args.dst, storage_options=args.dst_storage_options))
+
+
+def _written(checkpoint: zshard.Checkpoint) -> Outcome:
+    view, report, _ = _described(checkpoint)
+    return Outcome(View(f"Wrote {view.title}", view.facts[:2]), report)

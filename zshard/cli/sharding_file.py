@@ -1,0 +1,122 @@
+"""Reading a sharding from a TOML or JSON file, as people type one."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+import tomllib
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from zshard.errors import ShardingError, listing
+from zshard.geometry.sharding import Fused, Sharding
+
+_EXAMPLE = '[mesh] with lines like dp = 4, then [rules] with lines like "*.weight" = ["dp", "none"]'
+_WHOLE = ("", "none", "null", "-")  # TOML has no null
+# What word processors and chat programs put in place of what was typed.
+_RETYPED = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f", "\"\"''  ", "\u200b\ufeff\x1a")
+_JSON_NOISE = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|#[^\n]*|/\*.*?\*/', re.DOTALL)
+_TRAILING_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[\]}])')
+
+
+def read_sharding(path: str) -> Sharding:
+    try:
+        data = Path(path).expanduser().read_bytes()
+        return _sharding(_parse(_text(data)))
+    except OSError as error:
+        raise ShardingError(f"cannot read the sharding file {path!r}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ShardingError(f"in the sharding file {path!r}: {error}") from None
+
+
+def _text(data: bytes) -> str:
+    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, with or without a mark
+    try:
+        text = codecs.decode(data, encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return re.sub(r"\r+\n?", "\n", unicodedata.normalize("NFC", text))
+
+
+def _parse(text: str) -> Any:
+    try:
+        return _parse_exactly(text)
+    except ValueError:
+        return _parse_exactly(text.translate(_RETYPED))
+
+
+def _parse_exactly(text: str) -> Any:
+    def keep_strings(match: re.Match[str]) -> str:
+        return match[1] or re.sub(r"[^\n]", " ", match[0])  # which keeps line numbers true
+
+    bare = _JSON_NOISE.sub(keep_strings, text)
+    is_json = bare.lstrip().startswith("{")
+    try:
+        if is_json:
+            return json.loads(_TRAILING_COMMA.sub(keep_strings, bare), object_pairs_hook=_distinct)
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(
+            f"invalid TOML: {error}. Patterns and axes need quotes: {_EXAMPLE}"
+        ) from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"invalid JSON: {error}") from None
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if twice := [key for key in dict(pairs) if keys.count(key) > 1]:
+        raise ValueError(f"{listing(twice)} is given twice")
+    return dict(pairs)
+
+
+def _fields(table: dict[str, Any], expected: tuple[str, str], example: str) -> tuple[Any, Any]:
+    found = _distinct([(key.strip().lower(), value) for key, value in table.items()])
+    if set(found) != set(expected):
+        has = listing(table) or "nothing"
+        raise ValueError(
+            f"expected {' and '.join(map(repr, expected))}, found {has}. Write {example}"
+        )
+    return found[expected[0]], found[expected[1]]
+
+
+def _sharding(document: dict[str, Any]) -> Sharding:
+    mesh, rules = _fields(document, ("mesh", "rules"), _EXAMPLE)
+    if not isinstance(mesh, dict) or not isinstance(rules, dict):
+        raise ValueError(f"mesh and rules must be tables. Write {_EXAMPLE}")
+    sizes = _distinct([(axis.strip(), _number(size)) for axis, size in mesh.items()])
+    return Sharding(
+        sizes, _distinct([(p.strip(), _rule(p, rule, sizes)) for p, rule in rules.items()])
+    )
+
+
+def _number(value: Any) -> Any:
+    """A whole number, even if it was typed as 4.0 or "4". Sharding refuses anything else."""
+    if isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _rule(pattern: str, rule: Any, mesh: dict[str, Any]) -> list[Any]:
+    if isinstance(rule, dict) and "fused" not in map(str.lower, rule):
+        key = next(iter(rule), "")
+        raise ValueError(
+            f'rule {pattern!r} is a table; put a pattern with dots in quotes: "{pattern}.{key}"'
+        )
+    return [_split(split, mesh) for split in (rule if isinstance(rule, list) else [rule])]
+
+
+def _split(split: Any, mesh: dict[str, Any]) -> Any:
+    if isinstance(split, list):
+        return [_split(step, mesh) for step in split]
+    if isinstance(split, dict):
+        axes, sizes = _fields(split, ("fused", "sizes"), '{fused = "tp", sizes = [4096, 4096]}')
+        return Fused(
+            _split(axes, mesh), list(map(_number, sizes)) if isinstance(sizes, list) else sizes
+        )
+    if isinstance(split, str):
+        axis = split.strip()
+        return None if axis not in mesh and axis.lower() in _WHOLE else axis
+    return split

@@ -1,0 +1,202 @@
+"""A DCP reader. It shows each tensor as one chunk, and leaves the overlaps to zshard's planner."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from zshard.engine.array import Array
+from zshard.engine.contents import for_rank, warn_of_borrowing
+from zshard.engine.views import ShardView
+from zshard.errors import MismatchError, UnsupportedValueError
+from zshard.format import tree as trees
+from zshard.format.selection import Selection
+from zshard.format.tree import Path
+from zshard.geometry.box import Box
+from zshard.geometry.layout import Piece, Shard
+from zshard.pytorch import tensors
+from zshard.pytorch.optimizers import GROUP_INDEX
+from zshard.sources.detect import open_contents
+from zshard.state.reads import Reads, read_now
+from zshard.state.team import process_place
+from zshard.storage.locate import Location, StorageOptions, locate
+
+
+class _Setting(NamedTuple):
+    """A field of one of DCP's parameter groups, from zshard's settings for each parameter."""
+
+    by_parameter: dict[str, dict[str, Any]]
+    members: list[str]
+    field: str
+
+    def value(self, members: Any) -> Any:
+        """`members` are those of the target's group, which may differ from the saved one's."""
+        known = [name for name in members or () if name in self.by_parameter] or self.members
+        return (
+            known
+            if self.field in ("params", "param_names")
+            else self.by_parameter[known[0]][self.field]
+        )
+
+
+class Reader(StorageReader):
+    """Makes `dcp.load` read a zshard checkpoint, or any other source that `load_sharded` reads."""
+
+    def __init__(self, path: Location, *, storage_options: StorageOptions = None) -> None:
+        self._storage_options = storage_options
+        self._source = locate(path, storage_options)
+        self._leaves: dict[str, Any] = {}
+        self._borrowed: list[str] = []
+
+    def reset(self, checkpoint_id: Location | None = None) -> None:
+        if checkpoint_id is not None:
+            self._source = locate(checkpoint_id, self._storage_options)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Location) -> bool:
+        try:
+            return bool(locate(checkpoint_id))
+        except UnsupportedValueError:
+            return False
+
+    def read_metadata(self) -> Metadata:  # type: ignore[override]
+        contents, (members, rank) = open_contents(self._source), process_place(None)
+        self._borrowed = []
+        own = rank if len(members) == contents.world_size else None
+        flat = list(_flatten(for_rank(contents.view(Selection()), own, self._borrowed), ()))
+        self._leaves = {".".join(map(str, path)): leaf for path, leaf in flat}
+        if len(self._leaves) < len(flat):
+            raise MismatchError(
+                "DCP joins keys with dots, and two of these collide; use load_sharded"
+            )
+        return Metadata(
+            {fqn: _describe(leaf) for fqn, leaf in self._leaves.items()},
+            planner_data={".".join(map(str, path)): path for path, _ in flat},
+        )
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        """Reading needs no coordination."""
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        targets, reads = getattr(planner, "state_dict", {}), Reads()
+        wanted = {item.storage_index.fqn for item in plan.items}
+        dotted = {name: name.replace("/", ".") + "." for name in self._borrowed}
+        warn_of_borrowing(
+            [n for n, start in dotted.items() if any(f"{w}.".startswith(start) for w in wanted)]
+        )
+        # torch computes wrong offsets for uneven FSDP2 over TP, so place DTensors ourselves.
+        direct = {
+            fqn: target
+            for fqn, target in (targets.items() if type(planner) is DefaultLoadPlanner else ())
+            if tensors.is_dtensor(target) and _is_tensor(self._leaves.get(fqn))
+        }
+        for fqn, target in direct.items():
+            _fill(reads, fqn, self._leaves[fqn], target)
+        resolved = []
+        for item in plan.items:
+            fqn = item.storage_index.fqn
+            if not _is_tensor(leaf := self._leaves[fqn]):
+                if isinstance(leaf, _Setting):
+                    leaf = leaf.value(targets.get(f"{fqn.rpartition('.')[0]}.params"))
+                torch.save(read_now(leaf), pickled := io.BytesIO())
+                planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
+            elif fqn not in direct:
+                box = Box(tuple(item.storage_offsets), tuple(item.lengths))
+                part = ShardView(leaf, Shard(box.size, (Piece(box, (0,) * len(box.size)),)))
+                resolved.append((item, planner.resolve_tensor(item)))
+                _fill(reads, fqn, leaf if box.size == leaf.shape else part, resolved[-1][1])
+        if conflicts := reads.conflicts():
+            raise MismatchError(conflicts[0])
+        reads.run()
+        for item, target in resolved:
+            planner.commit_tensor(item, target)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+
+def _fill(reads: Reads, name: str, array: Array, target: torch.Tensor) -> None:
+    if misfit := reads.fill(name, array, target):
+        raise MismatchError(misfit)
+
+
+def _describe(leaf: Any) -> TensorStorageMetadata | BytesStorageMetadata:
+    if not _is_tensor(leaf):
+        return BytesStorageMetadata()
+    size, properties = torch.Size(leaf.shape), TensorProperties(tensors.torch_dtype(leaf.dtype))
+    return TensorStorageMetadata(
+        properties, size, [ChunkStorageMetadata(torch.Size([0] * len(size)), size)]
+    )
+
+
+def _is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, Array) and leaf.framework == "torch"
+
+
+def _is_opened(node: Any) -> bool:
+    """DCP's rule: it looks inside dicts, and inside lists that hold tensors or dicts."""
+    return isinstance(node, dict) or (
+        type(node) is list and any(_is_tensor(member) or _is_opened(member) for member in node)
+    )
+
+
+def _flatten(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if not _is_opened(node):
+        yield path, node
+    elif isinstance(node, list):
+        for index, member in enumerate(node):
+            yield from _flatten(member, (*path, index))
+    elif path[-1:] == ("param_groups",) and _is_by_parameter(node):
+        yield from _groups(node, path)
+    else:
+        for key, member in node.items():
+            yield from _flatten(member, (*path, str(key)))
+
+
+def _is_by_parameter(groups: dict[Any, Any]) -> bool:
+    return all(
+        type(settings) in trees.DICTS and GROUP_INDEX in settings for settings in groups.values()
+    )
+
+
+def _groups(by_parameter: dict[str, dict[str, Any]], path: Path) -> Iterator[tuple[Path, Any]]:
+    """An optimizer's settings in both of get_state_dict's layouts: listed, and flattened."""
+    members: dict[int, list[str]] = {}
+    for name, settings in by_parameter.items():
+        members.setdefault(settings[GROUP_INDEX], []).append(name)
+    for index, names in sorted(members.items()):
+        for field in dict.fromkeys(
+            [*(f for name in names for f in by_parameter[name]), "params", "param_names"]
+        ):
+            stored = by_parameter[names[0]].get(field)
+            if field != GROUP_INDEX:
+                yield (
+                    (*path, index, field),
+                    stored if _is_tensor(stored) else _Setting(by_parameter, names, field),
+                )
+    for name, settings in by_parameter.items():
+        for field, value in settings.items():
+            if field != GROUP_INDEX:
+                yield (*path[:-1], f"param_groups.{name}.{field}"), value

@@ -1,0 +1,205 @@
+"""diff: what differs between two checkpoints, and by how much."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from zshard.browse.display import Shown, View, count, format_shape, summary
+from zshard.browse.progress import Progress, reporting
+from zshard.engine.array import Array
+from zshard.engine.compare import Gap, comparison_boxes, gap_in
+from zshard.engine.contents import RankValues
+from zshard.engine.graph import Advance, Job, batched, run
+from zshard.format import tree as trees
+from zshard.format import values
+from zshard.format.selection import Rename, Select, Selection
+from zshard.geometry.box import Box
+from zshard.sources.detect import open_contents
+from zshard.storage.locate import Location, StorageOptions, locate
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How one name differs. The numbers are there for tensors of equal shape.
+
+    Attributes:
+        kind: `"data"`, `"dtype"` or `"shape"` for tensors, and `"value"` for anything else.
+        detail: The same in words.
+        changed: How many elements differ: in their bits, or in value if the dtypes differ.
+        max_abs: The largest absolute difference.
+        relative: The norm of the difference over the norm of the first tensor.
+    """
+
+    kind: Literal["data", "dtype", "shape", "value"]
+    detail: str
+    changed: int | None = None
+    max_abs: float | None = None
+    relative: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class DiffReport(Shown):
+    """What `diff` found. A per-rank value is named `name@rank`.
+
+    Attributes:
+        differences: Each name that both have, and that differs.
+        only_in_first: Names that the second lacks.
+        only_in_second: Names that the first lacks.
+        same: Names that are identical.
+    """
+
+    differences: dict[str, Difference]
+    only_in_first: list[str]
+    only_in_second: list[str]
+    same: list[str]
+
+    @property
+    def equal(self) -> bool:
+        return not (self.differences or self.only_in_first or self.only_in_second)
+
+    def _view(self) -> View:
+        def number(value: float | None) -> str:
+            return "" if value is None else f"{value:.3g}"
+
+        ordered = sorted(
+            self.differences.items(),
+            key=lambda d: -(math.inf if d[1].relative is None else d[1].relative),
+        )
+        rows = [[name, "only in the first", "", ""] for name in self.only_in_first]
+        rows += [[name, "only in the second", "", ""] for name in self.only_in_second]
+        rows += [[name, d.detail, number(d.max_abs), number(d.relative)] for name, d in ordered]
+        title = "Equal" if self.equal else count(len(rows), "difference")
+        return View(
+            title,
+            [("identical", f"{len(self.same):,}")],
+            ["name", "difference", "max abs", "relative"],
+            rows,
+        )
+
+
+def diff(
+    path: Location,
+    other: Location,
+    *,
+    select: Select = None,
+    rename: Rename = None,
+    client: Any = None,
+    storage_options: StorageOptions = None,
+    dst_storage_options: StorageOptions = None,
+    progress: Progress = None,
+) -> DiffReport:
+    """Compare two checkpoints of any formats and shardings, in bounded memory.
+
+    Args:
+        path: The first checkpoint.
+        other: The second.
+        select: One or more patterns for the names to compare.
+        rename: Maps the first's names to the second's, as a function or a dict of prefixes.
+        client: A `distributed.Client` whose workers do the work, instead of this process's threads.
+        storage_options: Settings and credentials for the first's object store.
+        dst_storage_options: The same for the second. By default, `storage_options`.
+        progress: True for a bar, or a function of bytes done and bytes in all.
+    """
+    selection = Selection(select, rename)
+    ours = open_contents(locate(path, storage_options))
+    theirs = open_contents(
+        locate(other, storage_options if dst_storage_options is None else dst_storage_options)
+    )
+    other_tree = theirs.view(Selection())
+    if rename is None:
+        selection.prune(other_tree)  # a pattern may match in either
+    first = dict(_named_leaves(ours.view(selection)))
+    second = dict(_named_leaves(other_tree, lambda name: name in first or selection.covers(name)))
+    pairs = {name: (leaf, second[name]) for name, leaf in first.items() if name in second}
+    comparable = list(dict.fromkeys(pair for pair in pairs.values() if _same_shape(*pair)))
+    windows = [
+        (number, a, b, box)
+        for number, (a, b) in enumerate(comparable)
+        for box in comparison_boxes(a, b, Box.whole(a.shape))
+    ]
+    jobs = [
+        Job(partial(_compare, batch), sum(map(_nbytes, batch)))
+        for batch in batched(windows, _nbytes, ours.store.task_bytes)
+    ]
+    with reporting(progress, "diff", sum(job.nbytes for job in jobs)) as advance:
+        threads = min(ours.store.read_threads, theirs.store.read_threads, 8)
+        results = run("diff", jobs, threads=threads, client=client, advance=advance)
+    gaps: dict[tuple[Array, Array], Gap] = defaultdict(Gap)
+    for number, gap in (result for batch in results for result in batch):
+        gaps[comparable[number]] = gaps[comparable[number]].plus(gap)
+    found = {
+        name: _tensor_difference(a, b, gaps[a, b]) if _same_shape(a, b) else _other_difference(a, b)
+        for name, (a, b) in pairs.items()
+    }
+    return DiffReport(
+        differences={name: difference for name, difference in found.items() if difference},
+        only_in_first=[name for name in first if name not in second],
+        only_in_second=[name for name in second if name not in first],
+        same=[name for name, difference in found.items() if difference is None],
+    )
+
+
+def _named_leaves(
+    tree: Any, wanted: Callable[[str], bool] = lambda _: True
+) -> Iterator[tuple[str, Any]]:
+    found = [(path, leaf) for path, leaf in trees.leaves(tree) if path or leaf]
+    for name, (_, leaf) in zip(trees.unique_names(path for path, _ in found), found, strict=True):
+        if not wanted(name):
+            continue
+        if type(leaf) is RankValues:
+            yield from _named_leaves({f"{name}@{rank}": value for rank, value in leaf.items()})
+        else:
+            yield name, leaf
+
+
+def _same_shape(first: Any, second: Any) -> bool:
+    return isinstance(first, Array) and isinstance(second, Array) and first.shape == second.shape
+
+
+def _nbytes(window: tuple[int, Array, Array, Box]) -> int:
+    return window[3].volume * window[1].dtype.itemsize
+
+
+def _compare(
+    windows: list[tuple[int, Array, Array, Box]], advance: Advance
+) -> list[tuple[int, Gap]]:
+    gaps = []
+    for window in windows:
+        gaps.append((window[0], gap_in(*window[1:])))
+        advance(_nbytes(window))
+    return gaps
+
+
+def _tensor_difference(first: Array, second: Array, gap: Gap) -> Difference | None:
+    retyped = first.dtype != second.dtype
+    if not gap.changed and not retyped:
+        return None
+    detail = f"{gap.changed:,} of {count(math.prod(first.shape), 'element')}"
+    if retyped:
+        detail = f"{first.dtype.name} → {second.dtype.name}, {detail}"
+    kind: Literal["data", "dtype"] = "dtype" if retyped else "data"
+    if "opaque" in (first.dtype.family, second.dtype.family):
+        return Difference(kind, detail, gap.changed)
+    relative = math.sqrt(gap.squared / gap.reference_squared) if gap.reference_squared else math.inf
+    if math.isinf(gap.largest) or not gap.largest:
+        relative = gap.largest
+    return Difference(kind, detail, gap.changed, gap.largest, relative)
+
+
+def _other_difference(first: Any, second: Any) -> Difference | None:
+    tensors = [isinstance(leaf, Array) for leaf in (first, second)]
+    if all(tensors):
+        return Difference(
+            "shape", f"shape {format_shape(first.shape)} → {format_shape(second.shape)}"
+        )
+    if not any(tensors) and values.canonical(values.encode(first)) == values.canonical(
+        values.encode(second)
+    ):
+        return None
+    words = ("a tensor" if isinstance(leaf, Array) else summary(leaf) for leaf in (first, second))
+    return Difference("value", " → ".join(words))

@@ -1,0 +1,216 @@
+"""export: a safetensors folder, as transformers and inference servers load it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from zshard.browse.progress import Progress, reporting
+from zshard.engine.buffers import ArraySource, as_bytes
+from zshard.engine.contents import arrays_in, for_rank, warn_of_borrowing
+from zshard.engine.graph import Advance, Job, check_client, run
+from zshard.engine.scratch import WINDOW
+from zshard.errors import CheckpointNotFoundError, MismatchError, UnsupportedValueError
+from zshard.format import dtypes
+from zshard.format.selection import Rename, Select, Selection
+from zshard.geometry.box import Box
+from zshard.geometry.sharding import is_count
+from zshard.sources import safetensors
+from zshard.sources.detect import open_contents
+from zshard.sources.hub_folder import INDEX
+from zshard.storage import commit
+from zshard.storage.local import TEMPORARY
+from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.storage.ownership import BOOKKEEPING, Kind, Owns
+from zshard.storage.store import Store
+
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_EXTRA_FILE_BYTES = 1 << 30
+_CODES = {name: code for code, name in safetensors.DTYPES.items()}
+
+Tensors = dict[str, ArraySource]
+
+
+def export(
+    path: Location,
+    dst: Location,
+    *,
+    select: Select = None,
+    rename: Rename = None,
+    dtype: Any = None,
+    files: Iterable[Location] = (),
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+    client: Any = None,
+    storage_options: StorageOptions = None,
+    dst_storage_options: StorageOptions = None,
+    progress: Progress = None,
+) -> None:
+    """Write a checkpoint's tensors as a safetensors folder with an index.
+
+    Data streams in bounded memory, and `dst` appears whole or not at all. Plain values are left
+    out, and tied tensors are written under each of their names.
+
+    Args:
+        path: The source, as for `load_sharded`.
+        dst: The folder to write.
+        select: One or more patterns for the stored names to export.
+        rename: A function from stored names to new ones, or a dict of prefixes.
+        dtype: The type to cast floating-point tensors to.
+        files: Files to copy in, such as `config.json`. A relative path that does not exist is
+            looked for in the source.
+        max_shard_size: The most bytes in a file, or text such as `"2GB"`. A tensor is never split.
+        overwrite: Atomically replace an earlier export at `dst`.
+        client: A `distributed.Client` whose workers do the work, one file to a task.
+        storage_options: Settings and credentials for the source's object store.
+        dst_storage_options: The same for `dst`.
+        progress: True for a bar, or a function of bytes done and bytes in all.
+    """
+    check_client(client)
+    cast_to, most = dtypes.float_option(dtype), _parse_size(max_shard_size)
+    target, contents = (
+        locate(dst, dst_storage_options),
+        open_contents(locate(path, storage_options)),
+    )
+    borrowed: list[str] = []
+    arrays = arrays_in(for_rank(contents.view(Selection(select, rename)), None, borrowed))
+    if not arrays:
+        raise MismatchError(f"there are no tensors to export from {contents.store.where()}")
+    warn_of_borrowing(
+        [name for name in borrowed if any(f"{a}/".startswith(f"{name}/") for a in arrays)]
+    )
+    tensors = {
+        name: ArraySource(a, dtypes.after_option(a.dtype, cast_to)) for name, a in arrays.items()
+    }
+    shards, extras = _shards(tensors, most), _read_files(files, contents.store)
+    headers = {file: _header(shard) for file, shard in shards.items()}
+    total = sum(map(_nbytes, tensors.values()))
+    index = {
+        "metadata": {
+            "total_size": total,
+            "zshard": {"id": secrets.token_hex(16), "files": [*shards, *extras]},
+        },
+        "weight_map": {name: file for file, shard in shards.items() for name in shard},
+    }
+
+    kind = Kind(INDEX, _owner, lambda key: key in extras or _WEIGHTS.fullmatch(key) is not None)
+    attempt = commit.begin(target, kind, overwrite)
+    try:
+        for name, data in extras.items():
+            attempt.store.put(name, data)
+        jobs = [
+            Job(
+                partial(_write, attempt.store, file, headers[file], shard),
+                sum(map(_nbytes, shard.values())),
+            )
+            for file, shard in shards.items()
+        ]
+        with reporting(progress, "export", total) as advance:
+            run("export", jobs, threads=target.write_threads, client=client, advance=advance)
+        attempt.store.delete(
+            [
+                key
+                for key in attempt.store.files()
+                if TEMPORARY.search(key) and not key.startswith(BOOKKEEPING)
+            ]
+        )
+        attempt.commit(json.dumps(index, indent=2).encode())
+    except BaseException:
+        attempt.abort(writers_stopped=client is None)
+        raise
+
+
+def _owner(index: bytes, where: str) -> Owns | None:
+    try:
+        return {INDEX, *json.loads(index)["metadata"]["zshard"]["files"]}.__contains__
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
+def _parse_size(size: Any) -> int:
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        power = " kmgt".index((match[2] or " ").lower())
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    if not is_count(size, 1):
+        raise UnsupportedValueError(
+            f"max_shard_size= takes bytes, or text such as '5GB', not {size!r}"
+        )
+    return int(size)
+
+
+def _read_files(files: Iterable[Location], source: Store) -> dict[str, bytes]:
+    extras: dict[str, bytes] = {}
+    for file in [files] if isinstance(files, str | os.PathLike) else files:
+        folder, name = os.path.split(os.fspath(file))
+        if name in extras or _WEIGHTS.fullmatch(name) or name.startswith(BOOKKEEPING):
+            raise MismatchError(f"files= would put a second {name!r} in the export")
+        stores = [locate(folder or "."), *([] if folder else [source])]
+        if (store := next((each for each in stores if each.has(name)), None)) is None:
+            raise CheckpointNotFoundError(f"files= names {os.fspath(file)!r}, which is not a file")
+        extras[name] = store.get(name, _EXTRA_FILE_BYTES) or b""
+    return extras
+
+
+def _nbytes(tensor: ArraySource) -> int:
+    return Box.whole(tensor.array.shape).volume * tensor.dtype.itemsize
+
+
+def _shards(tensors: Tensors, most: int) -> dict[str, Tensors]:
+    groups: list[list[str]] = [[]]
+    size = 0
+    for name, tensor in tensors.items():
+        if size and size + _nbytes(tensor) > most:
+            groups.append([])
+            size = 0
+        groups[-1].append(name)
+        size += _nbytes(tensor)
+    # The widest elements go first, so that every tensor is aligned.
+    shards = [
+        {n: tensors[n] for n in sorted(g, key=lambda n: -tensors[n].dtype.itemsize)} for g in groups
+    ]
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {
+        f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)
+    }
+
+
+def _header(tensors: Tensors) -> bytes:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        shape, packed = list(tensor.array.shape), tensor.dtype.name == safetensors.PACKED_FLOAT4
+        if name in header or tensor.dtype.name not in _CODES or (packed and not shape):
+            raise UnsupportedValueError(
+                f"safetensors cannot hold {name!r}, of dtype {tensor.dtype.name}; leave it out with select="
+            )
+        if packed:
+            shape[-1] *= 2
+        start, end = end, end + _nbytes(tensor)
+        header[name] = {
+            "dtype": _CODES[tensor.dtype.name],
+            "shape": shape,
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _write(store: Store, file: str, header: bytes, tensors: Tensors, advance: Advance) -> None:
+    def produce() -> Iterator[bytes | memoryview]:
+        yield header
+        for tensor in tensors.values():
+            for box in Box.whole(tensor.array.shape).split(WINDOW // tensor.dtype.itemsize):
+                yield as_bytes(tensor.fetch(box))
+                advance(box.volume * tensor.dtype.itemsize)
+
+    # Even on threads, so that in a folder written in place no part of a file bears its name.
+    with store.batch(may_repeat=True) as write:
+        write(file, produce, len(header) + sum(map(_nbytes, tensors.values())))

@@ -1,0 +1,97 @@
+"""scatter: each rank's tensors, loaded onto a Dask worker and its device."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from zshard.engine.contents import for_rank, warn_of_borrowing
+from zshard.engine.graph import check_client
+from zshard.engine.views import ShardedTree
+from zshard.errors import ShardingError, UnsupportedValueError
+from zshard.format import dtypes
+from zshard.format.selection import Rename, Select, Selection
+from zshard.geometry.placement import Placement, in_name_order, parse_placement
+from zshard.geometry.sharding import Sharding
+from zshard.sources.detect import open_contents
+from zshard.state.reads import check_framework, read_now
+from zshard.storage.locate import Location, StorageOptions, locate
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+
+def scatter(
+    path: Location,
+    sharding: Sharding,
+    *,
+    client: Client,
+    placements: Sequence[str] | None = None,
+    select: Select = None,
+    rename: Rename = None,
+    dtype: Any = None,
+    framework: str | None = None,
+    storage_options: StorageOptions = None,
+) -> list[Future[Any]]:
+    """Start loading each rank's part on a cluster, and return one future for each rank.
+
+    A future holds what `load_sharded(path, sharding=sharding, rank=rank)` returns. Its worker reads
+    that from storage, so no tensor passes through the client.
+
+    Args:
+        path: The source, as for `load_sharded`.
+        sharding: What each rank holds.
+        client: The cluster.
+        placements: For each rank, `"trainer0"` or `"trainer0/cuda:0"`, which name a worker, or
+            `"rank:0/cuda:0"`, which counts workers in name order. By default, ranks go round the
+            workers, on the CPU.
+        select: One or more patterns for stored names.
+        rename: A function from stored names to new ones, or a dict of prefixes.
+        dtype: The type to cast floating-point tensors to.
+        framework: `"numpy"` or `"torch"`. By default, as saved, or NumPy on a worker with no torch.
+        storage_options: Settings and credentials for an object store.
+    """
+    if client is None:
+        raise UnsupportedValueError("scatter needs client=; for one process, use load_sharded")
+    check_client(client)
+    cast_to = dtypes.float_option(dtype)
+    contents = open_contents(locate(path, storage_options))
+    sharded = ShardedTree(contents.view(Selection(select, rename)), sharding)
+    # Pinned by name, which a restarted worker keeps, and which may be a number.
+    cluster = client.scheduler_info(n_workers=-1)["workers"].values()
+    workers = {str(worker["name"]): worker["name"] for worker in cluster}
+    places = _places(placements, sharding.world_size, in_name_order(workers))
+    borrowed: list[str] = []
+    loads = []
+    for rank, place in enumerate(places):
+        device = None if place.device == "cpu" else place.device
+        check_framework(framework, device)
+        own = rank if sharding.world_size == contents.world_size else None
+        tree = for_rank(sharded.tree_of(rank), own, borrowed)
+        loads.append(
+            partial(
+                read_now, tree, framework=framework, device=device, dtype=cast_to and cast_to.name
+            )
+        )
+    warn_of_borrowing(list(dict.fromkeys(borrowed)))
+    name = f"zshard-scatter-{secrets.token_hex(8)}"
+    return [
+        client.submit(load, key=(name, rank), workers=[workers[place.worker]])
+        for rank, (load, place) in enumerate(zip(loads, places, strict=True))
+    ]
+
+
+def _places(placements: Sequence[str] | None, size: int, workers: list[str]) -> list[Placement]:
+    if not workers:
+        raise ShardingError("the cluster has no workers; call client.wait_for_workers() first")
+    if placements is None:
+        return [Placement(workers[rank % len(workers)], None) for rank in range(size)]
+    if (
+        isinstance(placements, str)
+        or not isinstance(placements, Sequence)
+        or len(placements) != size
+    ):
+        raise ShardingError(f"placements= takes a list with one entry for each of the {size} ranks")
+    return [parse_placement(str(placement), workers) for placement in placements]
