@@ -3,13 +3,16 @@
 import argparse
 import tempfile
 
-from benchmarks import training
+from benchmarks import jobs, scale, slow_s3, training
 
 SECTIONS = {
     "loads": training.loads,
     "saves": training.saves,
     "memory": training.memory,
     "async": training.async_saves,
+    "jobs": jobs.run,
+    "scale": scale.run,
+    "s3": slow_s3.run,
 }
 
 

@@ -1,4 +1,4 @@
-"""The raw-I/O floor: bare writes and reads of a tensor's own memory, with CRC32C and nothing else."""
+"""The raw-I/O floor: bare writes and reads of a tensor's own memory, plus CRC32C."""
 
 import os
 

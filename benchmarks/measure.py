@@ -1,14 +1,13 @@
 """Timing, memory and reporting."""
 
-import ctypes
 import gc
-import re
 import statistics
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
+
+from tests.support import peak_memory_of
 
 ROUNDS = 5
 MIB = 1 << 20
@@ -41,18 +40,9 @@ def in_turn(contenders, rounds=ROUNDS):
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-def proc_field(file, field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/self/{file}").read_text())[1])
-
-
 def extra_memory(function):
     """How far the process's resident memory rises, in MiB, while a function runs."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would hide the rise
-    Path("/proc/self/clear_refs").write_text("5")
-    before = proc_field("status", "VmRSS")
-    function()
-    return (proc_field("status", "VmHWM") - before) / 1024
+    return peak_memory_of(function) / MIB
 
 
 def speedup(what, times, peer, target=None, ours="zshard"):

@@ -13,9 +13,10 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import zshard
 from benchmarks import floor
-from benchmarks.measure import Result, extra_memory, in_turn, proc_field, seconds, speedup
+from benchmarks.measure import Result, extra_memory, in_turn, seconds, speedup
 from benchmarks.workloads import WORKLOADS, Workload
 from tests.ranks import run_ranks
+from tests.support import process_field
 
 RANKS = 2
 NAMES = ("many", "wide")
@@ -34,7 +35,7 @@ def _time_save(path, save):
     return seconds(partial(save, path))
 
 
-def _time_load(workload, load):
+def time_load(workload, load):
     workload.clear()
     elapsed = seconds(load)
     workload.check()
@@ -57,7 +58,7 @@ def _saves(rank, folder, name):
         {key: partial(_time_save, f"{folder}/{key}", save) for key, save in savers.items()}
     )
     for key in ("zshard", "packed"):
-        _time_load(rows, partial(zshard.load_sharded, f"{folder}/{key}", rows.state))
+        time_load(rows, partial(zshard.load_sharded, f"{folder}/{key}", rows.state))
     times["DCP"] = min(times.pop(f"DCP{threads}") for threads in (1, 2, 4))
     packed = {key: times[key] for key in ("packed", "floor")}
     del times["packed"]
@@ -96,7 +97,7 @@ def _loads(rank, folder, name):
             "DCP": partial(dcp.load, target.state, checkpoint_id=f"{folder}/dcp"),
             "floor": bare,
         }
-        times = in_turn({key: partial(_time_load, target, load) for key, load in loaders.items()})
+        times = in_turn({key: partial(time_load, target, load) for key, load in loaders.items()})
         results.append(speedup(f"{name}: cached load, {what}", times, "DCP", goal))
     return results + (_bytes_read(f"{folder}/zshard", name) if rank == 0 else [])
 
@@ -107,11 +108,13 @@ def _bytes_read(path, name):
     for kind, rules in (("rows", {"*": ["x"]}), ("columns", {"*norm*": ["x"], "*": [None, "x"]})):
         for size in (2, 4, 8):
             for rank in range(size):
-                before = proc_field("io", "rchar")
+                before = process_field("io", "rchar")
                 tree = zshard.load_sharded(
                     path, sharding=zshard.Sharding({"x": size}, rules), rank=rank
                 )
-                ratio = (proc_field("io", "rchar") - before) / sum(t.nbytes for t in tree.values())
+                ratio = (process_field("io", "rchar") - before) / sum(
+                    t.nbytes for t in tree.values()
+                )
                 ratios[f"{size} {kind}"] = max(ratio, ratios.get(f"{size} {kind}", 0))
     figures = ", ".join(f"{shards} {ratio:.3f}" for shards, ratio in ratios.items())
     return [
@@ -168,7 +171,7 @@ def _async_saves(rank, folder, name):
     contenders = {key: partial(blocked, key) for key in starters}
     in_turn(contenders, rounds=1)  # the first save allocates its buffers
     times = in_turn(contenders)
-    _time_load(rows, partial(zshard.load_sharded, f"{folder}/zshard", rows.state))
+    time_load(rows, partial(zshard.load_sharded, f"{folder}/zshard", rows.state))
     slowdowns = "; ".join(
         "{} {:.2f}× for {:.1f} s, losing {:.2f} s".format(
             key, *map(statistics.median, zip(*samples[1:], strict=True))

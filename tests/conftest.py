@@ -1,7 +1,12 @@
 import os
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import services
+from tests.support import Place, skip_outside_ci
+from zshard.storage import claim
 
 settings.register_profile(
     "seeded",
@@ -19,3 +24,44 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 def path(tmp_path):
     """Where a checkpoint can be saved."""
     return tmp_path / "checkpoint"
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    if services.find_minio() is None:
+        skip_outside_ci("needs the minio S3 server; run 'make tools'")
+    with services.minio(tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_port):
+    return Place(f"s3://{services.BUCKET}/{uuid.uuid4().hex}", services.s3_options(s3_port))
+
+
+@pytest.fixture(params=["local", "s3"])
+def place(request, tmp_path):
+    """An empty folder on each kind of store."""
+    return request.getfixturevalue("s3") if request.param == "s3" else Place(str(tmp_path), None)
+
+
+@pytest.fixture(scope="session")
+def client(tmp_path_factory):
+    names = ["trainer10", "trainer2", "trainer1"]
+    with services.dask_cluster(tmp_path_factory.mktemp("cluster"), names, "--no-nanny") as (
+        client,
+        _,
+    ):
+        yield client
+
+
+@pytest.fixture(params=["threads", "cluster"])
+def where(request):
+    """The options that run a job each way."""
+    return {"client": request.getfixturevalue("client")} if request.param == "cluster" else {}
+
+
+@pytest.fixture
+def quick_claims(monkeypatch):
+    monkeypatch.setattr(claim, "PULSE_SECONDS", 0.02)
+    monkeypatch.setattr(claim, "DEAD_SECONDS", 0.02)

@@ -7,11 +7,13 @@ import math
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 import zshard
+from zshard.storage.locate import locate
 
 ROOT = Path(__file__).parent.parent
 
@@ -112,3 +114,37 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def skip_outside_ci(reason):
     """What CI sets up is optional elsewhere, but in CI its tests must run."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+class Place(NamedTuple):
+    """A folder on some store, and the options that reach it."""
+
+    url: str
+    options: dict | None
+
+    def __truediv__(self, name):
+        return Place(f"{self.url}/{name}", self.options)
+
+    @property
+    def store(self):
+        return locate(self.url, self.options)
+
+    def files(self):
+        return sorted(self.store.files())
+
+    def put(self, key, data):
+        if self.options is None:
+            os.makedirs(self.url, exist_ok=True)
+        self.store.put(key, data)
+
+    def save(self, state, **options):
+        zshard.save_sharded(self.url, state, storage_options=self.options, **options)
+
+    def load(self, *state, **options):
+        return zshard.load_sharded(self.url, *state, storage_options=self.options, **options)
+
+    def open(self):
+        return zshard.open(self.url, storage_options=self.options)
+
+    def manager(self, **options):
+        return zshard.CheckpointManager(self.url, storage_options=self.options, **options)

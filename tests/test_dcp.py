@@ -107,3 +107,21 @@ def test_failures_reach_the_caller_and_the_next_save_works(path):
     flip_bit(path / "w/c.0", 0)
     with pytest.raises(dcp.CheckpointException, match="fails its checksum"):
         dcp.load({"w": torch.ones(4)}, storage_reader=zshard.dcp.Reader(path))
+
+
+@pytest.mark.parametrize("writer", [zshard.dcp.Writer, dcp.FileSystemWriter])
+def test_keys_that_dcp_made_strings_get_their_types_back(tmp_path, path, writer):
+    saved = training_state(Model())["sched"]
+    dcp.save({"sched": saved}, storage_writer=writer(path))
+    for source in (path, zshard.reshard(path, tmp_path / "copy").path):
+        loaded = zshard.load_sharded(source, {"sched": training_state(Model())["sched"]})["sched"]
+        assert_same(loaded.milestones, saved.milestones)
+
+
+def test_the_reader_refuses_to_merge_groups_that_differ(path):
+    train(saved := training_state(Model()), 1)
+    zshard.save_sharded(path, saved)
+    model = Model()
+    state = {"model": model, "optim": torch.optim.AdamW(model.parameters()), "step": 0}
+    with pytest.raises(dcp.CheckpointException, match="saved with different 'weight_decay'"):
+        dcp.load(as_dcp(state), storage_reader=zshard.dcp.Reader(path))

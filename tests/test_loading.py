@@ -279,7 +279,14 @@ def test_a_sharding_fills_plain_local_tensors(path):
     assert torch.equal(local.weight, saved.weight[3:])
 
 
-@pytest.mark.parametrize("target", [torch.zeros(1).expand(3), np.broadcast_to(0.0, 3)])
+@pytest.mark.parametrize(
+    "target",
+    [
+        torch.zeros(1).expand(3),
+        np.broadcast_to(0.0, 3),
+        np.lib.stride_tricks.as_strided(np.ones(1), (3,), (0,)),
+    ],
+)
 def test_targets_that_cannot_be_written(path, target):
     zshard.save_sharded(path, {"w": torch.arange(3.0)})
     with pytest.raises(MismatchError, match="expanded|read-only"):
@@ -321,3 +328,88 @@ def test_progress(path, capsys):
     assert not capsys.readouterr().err
     zshard.load_sharded(path, progress=True)
     assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rename", [None, {"model/": "module."}])
+def test_a_selection_that_reaches_no_target_is_an_error(path, rename):
+    zshard.save_sharded(path, {"model": Model()})
+    with pytest.raises(MismatchError, match="select= chose .*none has a target"):
+        zshard.load_sharded(path, {"net": Model(1)}, select="model", rename=rename)
+
+
+@pytest.mark.parametrize("rename", [{"teacher/": "student/"}, lambda name: "student" + name[7:]])
+def test_a_name_that_was_renamed_away_is_not_missing(path, rename):
+    zshard.save_sharded(path, {"teacher": Model()})
+    state = zshard.load_sharded(
+        path, {"teacher": Model(1), "student": Model(2)}, select="teacher", rename=rename
+    )
+    assert_same([weights(model) for model in state.values()], [weights(Model(1)), weights(Model())])
+
+
+def test_lists_that_hold_parameters_are_never_dropped(tmp_path):
+    zshard.save_sharded(tmp_path / "model", {"model": Model()})
+    zshard.save_sharded(tmp_path / "list", {"list": [torch.ones(2)]})
+    zshard.save_sharded(tmp_path / "root", [torch.ones(2), torch.ones(3)])
+    for name, state in (
+        ("model", {"model": list(Model().parameters())}),
+        ("list", {"list": [nn.Parameter(torch.zeros(2)) for _ in range(2)]}),
+        ("root", [torch.zeros(5), torch.zeros(3)]),
+        ("root", [torch.zeros(2), torch.zeros(3), torch.zeros(4)]),
+    ):
+        with pytest.raises(MismatchError):
+            zshard.load_sharded(tmp_path / name, state)
+
+
+def test_select_reaches_into_lists_and_empty_dicts(path):
+    zshard.save_sharded(
+        path,
+        {"list": [torch.ones(1), torch.ones(2)], "cfg": {"lr": 1, "wd": 2}},
+        select=["list/1", "cfg"],
+    )
+    state = {"list": [torch.zeros(1), torch.zeros(2)], "cfg": {}}
+    zshard.load_sharded(path, state, select=["list/1", "cfg/lr"])
+    assert_same(state, {"list": [torch.zeros(1), torch.ones(2)], "cfg": {"lr": 1}})
+
+
+def test_targets_that_share_memory_must_agree(tmp_path):
+    def views(fused):
+        return {"qkv": fused, "q": fused[:2], "even": fused[:, ::2], "odd": fused[:, 1::2]}
+
+    zshard.save_sharded(tmp_path / "same", saved := views(torch.randn(6, 4)))
+    assert_same(zshard.load_sharded(tmp_path / "same", views(torch.zeros(6, 4))), saved)
+    zshard.save_sharded(tmp_path / "other", {**saved, "q": torch.ones(2, 4)})
+    with pytest.raises(MismatchError, match="shares memory with another"):
+        zshard.load_sharded(tmp_path / "other", views(torch.zeros(6, 4)))
+
+
+class Average:
+    def __init__(self):
+        self.state = {"count": torch.zeros(())}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_state_that_a_fresh_object_lacks_is_not_dropped_silently(path):
+    (saved := Average()).state["shadow"] = torch.ones(2)
+    zshard.save_sharded(path, {"ema": saved})
+    with pytest.warns(ZshardWarning, match="own state_dict lacks them: 'ema/shadow'"):
+        zshard.load_sharded(path, {"ema": Average()})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
+def test_modules_that_resize_their_buffers_as_they_load(path):
+    from torch.ao.quantization import PerChannelMinMaxObserver
+
+    (saved := PerChannelMinMaxObserver())(torch.randn(4, 3))
+    zshard.save_sharded(path, saved)
+    assert_same(weights(zshard.load_sharded(path, PerChannelMinMaxObserver())), weights(saved))
+
+
+def test_tensors_can_still_be_resized_after_a_save_or_load(path):
+    zshard.save_sharded(path, state := {"w": torch.ones(2 << 20)})
+    for tensor in (zshard.load_sharded(path, state)["w"], zshard.load_sharded(path)["w"]):
+        assert tensor.untyped_storage().resizable()

@@ -249,3 +249,74 @@ def test_scalers_schedulers_and_generators(path):
     assert_same(summary(zshard.load_sharded(path, build(4))), summary(build(3)))
     with pytest.raises(MismatchError, match="kind of generator"):
         zshard.load_sharded(path, {"numpy": torch.Generator()})
+
+
+class Delegating(torch.optim.Optimizer):
+    """As SAM does, it keeps its state in another optimizer."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.optimizer = torch.optim.Adam(self.param_groups)
+        self.step = self.optimizer.step
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state)
+        self.param_groups = self.optimizer.param_groups
+
+
+class Nesting(Delegating):
+    """As Lookahead does, it has a state dict of its own shape."""
+
+    def state_dict(self):
+        return {"fast": super().state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["fast"])
+
+
+@pytest.mark.parametrize("kind", [Delegating, Nesting])
+def test_optimizers_that_wrap_another(path, kind):
+    saved = with_optimizer(kind)
+    step(*saved.values())
+    zshard.save_sharded(path, saved)
+    assert_same(
+        states(zshard.load_sharded(path, with_optimizer(kind))["optim"].optimizer),
+        states(saved["optim"].optimizer),
+    )
+
+
+def test_another_kind_of_optimizer(tmp_path):
+    for kind in (torch.optim.SGD, torch.optim.Adam):
+        zshard.save_sharded(tmp_path / kind.__name__, with_optimizer(kind))
+    with pytest.raises(MismatchError, match="another kind of optimizer, which has no 'betas'"):
+        zshard.load_sharded(tmp_path / "SGD", with_optimizer(torch.optim.AdamW))
+    adamw = zshard.load_sharded(tmp_path / "Adam", with_optimizer(torch.optim.AdamW))["optim"]
+    assert adamw.param_groups[0]["decoupled_weight_decay"]
+
+
+def test_groups_in_another_order_would_confuse_a_scheduler(path):
+    zshard.save_sharded(path, training_state(Model()))
+    state = training_state(Model())
+    state["optim"].param_groups.reverse()
+    with pytest.warns(zshard.ZshardWarning, match="another order"):
+        zshard.load_sharded(path, state)
+
+
+def resume_after_evaluating(rank, path):
+    state = training_state(parallelise(Model(), "fsdp2", rank, 2))
+    train(state, 1)
+    state = {"optim": state["optim"], **state}
+    for verb in (zshard.save_sharded, zshard.load_sharded):
+        with torch.no_grad():
+            state["model"](torch.zeros(1, 1, dtype=torch.long))
+        verb(path, state)
+    with pytest.warns(zshard.ZshardWarning, match="lacks their modules"):
+        zshard.load_sharded(path, {"model": parallelise(Model().as_stage(0), "fsdp2", rank, 2)})
+
+
+def test_fsdp2_after_a_forward_with_no_backward(path):
+    run_ranks(2, resume_after_evaluating, path)
+    assert zshard.open(path)["model/head.weight"].chunks[0] == (12, 11)

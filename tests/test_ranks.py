@@ -5,6 +5,7 @@ import os
 import time
 from unittest import mock
 
+import dask.array as da
 import numpy as np
 import pytest
 import torch
@@ -375,3 +376,34 @@ def test_on_more_ranks_reads_and_memory_follow_each_ranks_shard(path):
     for read, memory in filter(None, run_ranks(32, load_one_of_32, path, backend="fake")):
         assert 1 <= read < 1.05
         assert memory < 3
+
+
+def save_out_of_step(rank, folder):
+    runs = zshard.CheckpointManager(folder)
+    if rank == 0:
+        with pytest.raises(zshard.RankTimeoutError):
+            runs.save(1, {}, timeout=0.2)
+    dist.barrier()
+    runs.save(2, {}, timeout=60)
+    with pytest.raises(zshard.UnsupportedValueError, match="whole number"):
+        runs.save(3 if rank else 3.0, {}, timeout=60)
+    runs.save(4, {}, timeout=60)
+    return runs.steps()
+
+
+def test_a_call_that_only_one_rank_made_does_not_spoil_later_saves(path):
+    assert run_ranks(2, save_out_of_step, path) == [[2, 4]] * 2
+
+
+def save_drifted_copies(rank, path):
+    with pytest.warns(ZshardWarning, match="'w', 'mixed' differ"):
+        zshard.save_sharded(
+            path, {"w": torch.ones(4) * rank, "mixed": np.ones(2) if rank else da.zeros(2)}
+        )
+    with pytest.raises(MismatchError, match="not one tensor that could be sharded"):
+        zshard.load_sharded(path, distributed({"w": torch.zeros(4)}, [0, 1], ROWS))
+    return zshard.load_sharded(path)["mixed"].tolist()
+
+
+def test_copies_that_differ_are_never_mixed(path):
+    assert run_ranks(2, save_drifted_copies, path) == [[0, 0], [1, 1]]

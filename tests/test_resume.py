@@ -130,3 +130,19 @@ def save_ddp_with_batch_norm(rank, path):
 def test_ddp_buffers_that_differ_are_kept_for_each_rank(path):
     run_ranks(2, save_ddp_with_batch_norm, path)
     assert list(zshard.open(path)) == ["weight", "bias", "num_batches_tracked"]
+
+
+def misuse_fsdp1(rank, path):
+    model = parallelise(Model(), "fsdp1")
+    with pytest.raises(zshard.UnsupportedValueError, match="compression="):
+        zshard.save_sharded(path, model, compression="gzip" if rank else None)
+    groups = [torch.distributed.new_group(pair) for pair in ([0, 1], [2, 3])]
+    torch.manual_seed(rank // 2)
+    stage = type(model)(torch.nn.Linear(4, 4), groups[rank // 2], device_id=torch.device("cpu"))
+    with pytest.raises(zshard.MismatchError, match="different values"):
+        zshard.save_sharded(path, stage)
+
+
+def test_fsdp1_neither_hangs_on_a_failed_rank_nor_mixes_stages_that_repeat_a_name(path):
+    run_ranks(4, misuse_fsdp1, path)
+    assert not path.exists()

@@ -56,6 +56,8 @@ def test_plain_values(path):
             np.bool_(True),
             np.str_("a"),
             np.dtype("int8"),
+            np.dtype(">f4"),
+            np.str_(""),
             np.datetime64("2020"),
         ],
         "torch": [torch.bfloat16, torch.device("cuda:1"), torch.Size([2, 3])],
@@ -240,6 +242,7 @@ def test_an_unsupported_value_is_refused_by_name_before_anything_is_written(path
     [
         {"compression": "gzip"},
         {"layout": "zip"},
+        {"overwrite": "false"},
         {"attrs": 3},
         {"select": 3},
         {"timeout": 0},

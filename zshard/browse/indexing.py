@@ -10,7 +10,7 @@ import numpy as np
 
 from zshard.engine import planner
 from zshard.engine.array import Array
-from zshard.engine.buffers import HostBuffer, Sink
+from zshard.engine.buffers import HostBuffer, Sink, new_array
 from zshard.engine.planner import Request
 from zshard.engine.scratch import NDArray, scratch_array
 from zshard.format.dtypes import DType
@@ -23,7 +23,7 @@ Wanted = range | NDArray  # the distinct indices along one dim, rising
 
 def read_index(array: Array, index: Any, dtype: DType, *, in_task: bool = False) -> Any:
     wanted, rest = _resolve(index, array.shape)
-    out = np.empty([len(indices) for indices in wanted], dtype.numpy)
+    out = new_array(tuple(map(len, wanted)), dtype)
     if out.size:
         bounds = Box(tuple(int(w[0]) for w in wanted), tuple(int(w[-1] - w[0]) + 1 for w in wanted))
         sink: Sink = HostBuffer(out, dtype)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zshard.browse.display import count, format_shape, printable
 from zshard.errors import UnsupportedValueError
 from zshard.geometry.box import Box
 from zshard.geometry.grid import Grid
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _MOST_LABELS = 64
 _MOST_TICKS = 9
 
 
-def draw(name: str, grid: Grid, targets: dict[Box, list[int]] | None, ax: Any) -> Any:
+def draw(name: str, grid: Grid, targets: dict[Box, list[int]] | None, ax: Axes | None) -> Axes:
     try:
         import matplotlib.pyplot as plt
     except ImportError:
@@ -29,7 +32,7 @@ def draw(name: str, grid: Grid, targets: dict[Box, list[int]] | None, ax: Any) -
         _draw_targets(ax, targets, rows, columns)
     else:
         ax.set_facecolor("#e8eef7")
-    line = {
+    line: dict[str, Any] = {
         "colors": "black",
         "linewidths": 1 if grid.size <= 256 else 0.3,
         "linestyles": "dashed" if targets else "solid",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import signal
 import sys
 import warnings
@@ -23,6 +24,17 @@ _EXIT_CODES = """exit codes:
   2    the arguments, a path or the sharding file is wrong
   3    the storage, the stored data or the cluster failed
   130  interrupted"""
+# Messages name Python's keywords, which here are flags.
+_FLAGS = {
+    "overwrite=True": "--overwrite",
+    "select=": "--select ",
+    "rename=": "--rename",
+    "dtype=": "--dtype",
+    "files=": "--file",
+    "max_shard_size=": "--max-shard-size",
+    "layout='packed'": "--layout packed",
+}
+_KEYWORD = re.compile(rf"(?<![^ ])({'|'.join(_FLAGS)})")
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -53,7 +65,8 @@ def _parser() -> ArgumentParser:
     ) -> Any:
         sub = verbs.add_parser(run.__name__, help=about, description=about, allow_abbrev=False)
         sub.set_defaults(run=run, scheduler=None, no_progress=False)
-        add, pairs = sub.add_argument, {"action": "append", "type": _pair}
+        add = sub.add_argument
+        pairs: dict[str, Any] = {"action": "append", "type": _pair}
         add("path", help="a checkpoint: zshard, safetensors, DCP, torch.save or Zarr")
         add("--json", action="store_true", help="print the report as JSON")
         add(
@@ -147,7 +160,8 @@ def _connected(address: str | None) -> Iterator[Any]:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"zshard: {kind}:", "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+    text = _KEYWORD.sub(lambda match: _FLAGS[match[1]], str(message))
+    print(f"zshard: {kind}:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
 
 
 def _run(args: Namespace) -> int:

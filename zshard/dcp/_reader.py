@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -46,11 +46,15 @@ class _Setting(NamedTuple):
     def value(self, members: Any) -> Any:
         """`members` are those of the target's group, which may differ from the saved one's."""
         known = [name for name in members or () if name in self.by_parameter] or self.members
-        return (
-            known
-            if self.field in ("params", "param_names")
-            else self.by_parameter[known[0]][self.field]
-        )
+        if self.field in ("params", "param_names"):
+            return known
+        first, *others = (self.by_parameter[name].get(self.field) for name in known)
+        if any(repr(other) != repr(first) for other in others):
+            raise MismatchError(
+                f"the group of {known[0]!r} has parameters that were saved with different "
+                f"{self.field!r}; group them as they were saved"
+            )
+        return first
 
 
 class Reader(StorageReader):
@@ -73,7 +77,7 @@ class Reader(StorageReader):
         except UnsupportedValueError:
             return False
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         contents, (members, rank) = open_contents(self._source), process_place(None)
         self._borrowed = []
         own = rank if len(members) == contents.world_size else None

@@ -28,7 +28,7 @@ from zshard.state.capture import capture
 from zshard.state.outline import Aside, Claim, Tensor
 from zshard.state.protocol import destination_of
 from zshard.state.share import Orders, Share, packs_from_json, packs_to_json
-from zshard.state.team import process_place
+from zshard.state.team import Team, process_place
 from zshard.storage.locate import Location, StorageOptions, locate
 
 # DCP never tells a writer that its save failed, so the next save to that path cleans up.
@@ -129,7 +129,12 @@ class Writer(StorageWriter):
         try:
             encoded = values.encode(trees.map_leaves(filled, tree))
             output.commit(
-                encoded, self._attrs, len(results), list(packs_from_json(list(packs))), any(asides)
+                encoded,
+                self._attrs,
+                len(results),
+                list(packs_from_json(list(packs))),
+                any(asides),
+                text_keys=True,
             )
         except BaseException:
             output.abort()
@@ -167,7 +172,7 @@ def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
         if isinstance(data, io.BytesIO):
             # The planner pickled this value a moment ago, in this process.
             value = torch.load(io.BytesIO(data.getvalue()), weights_only=False)
-            nodes[fqn] = capture({fqn: value}, Selection(), 1)[fqn]
+            nodes[fqn] = capture({fqn: value}, Selection(), Team([0]))[fqn]
             continue
         box, local = _box(item), leaves.hold(fqn, data)
         if local.shape != box.size and (box.volume or data.numel()):
@@ -175,8 +180,8 @@ def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
                 f"DCP takes this rank's part of {fqn!r} for {box}, but it has shape {local.shape}. "
                 "DCP misplaces uneven FSDP2 over tensor parallelism; use zshard.save_sharded"
             )
-        held = nodes.setdefault(
-            fqn, Held(tuple(item.tensor_data.size), local.dtype, "torch", [], fqn)
-        )  # type: ignore[union-attr]
+        assert item.tensor_data is not None
+        shape = tuple(item.tensor_data.size)
+        held = nodes.setdefault(fqn, Held(shape, local.dtype, "torch", [], fqn))
         held.pieces += [piece._replace(box=box) for piece in local.pieces]
     return nodes

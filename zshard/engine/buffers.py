@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cache
+from typing import Any, Protocol
 
 import numpy as np
 from fastcrc import crc64
@@ -39,8 +41,12 @@ class HostBuffer:
         self._array = array if self._swapped else array.view(dtype.carrier)
         self._dtype = dtype
 
+    def view(self, box: Box) -> NDArray:
+        view: NDArray = self._array[box.slices]
+        return view
+
     def fetch(self, box: Box) -> NDArray:
-        data: NDArray = self._array[box.slices]
+        data = self.view(box)
         return data.astype(self._dtype.numpy).view(self._dtype.carrier) if self._swapped else data
 
     def fill(self, box: Box, read: Callable[[NDArray], None]) -> None:
@@ -55,6 +61,27 @@ class HostBuffer:
         for piece in box.split(WINDOW // self._dtype.itemsize):
             checksum = crc64.xz(as_bytes(self.fetch(piece)), checksum)
         return f"{checksum:x}"
+
+
+def new_array(shape: Shape, dtype: DType) -> NDArray:
+    if dtype.name == "float8_e5m2" and "distributed" in sys.modules:
+        _let_distributed_send_float8_e5m2()
+    return np.empty(shape, dtype.numpy)
+
+
+@cache
+def _let_distributed_send_float8_e5m2() -> None:
+    """distributed sends that dtype as "<f1", which NumPy cannot read. Have it pickle instead."""
+    from distributed.protocol.serialize import dask_serialize
+
+    usual = dask_serialize.dispatch(np.ndarray)
+
+    def serialize(array: NDArray, context: Any = None) -> Any:
+        if array.dtype.str == "<f1":
+            raise NotImplementedError
+        return usual(array, context)
+
+    dask_serialize.register(np.ndarray, serialize)
 
 
 def as_bytes(data: NDArray) -> memoryview:

@@ -55,6 +55,7 @@ class Contents:
     tree: Any
     attrs: dict[Any, Any] = field(default_factory=dict)
     world_size: int = 1
+    text_keys: bool = False  # it went through DCP, which turns dict keys into strings
     metadata: Callable[[], dict[str, bytes]] = dict  # what each file for other readers should hold
 
     def view(self, selection: Selection) -> Any:

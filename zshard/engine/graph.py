@@ -20,6 +20,7 @@ T = TypeVar("T")
 # Told how many more bytes are done. It may raise, to stop the work.
 Advance = Callable[[int], None]
 
+THREAD_NAME = "zshard-io"
 # Opening a file costs about as much as moving this many bytes.
 ITEM_BYTES = 256 << 10
 
@@ -128,7 +129,7 @@ class _Pool:
         self._threads: list[threading.Thread] = []
         with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no threads while exiting
             for _ in range(size):
-                thread = threading.Thread(target=self._work, name="zshard-io", daemon=True)
+                thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
                 thread.start()
                 self._threads.append(thread)
         self.size = len(self._threads)

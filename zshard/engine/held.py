@@ -54,9 +54,7 @@ class Held:
     lazy: Any = None  # a Dask array, whose blocks take the place of pieces
 
     @staticmethod
-    def of_shards(
-        name: str, shape: Shape, shards: list[tuple[Shape, Held]], identity: int, trusted: bool
-    ) -> Held:
+    def of_shards(name: str, shape: Shape, shards: list[tuple[Shape, Held]], identity: int) -> Held:
         """Join whole tensors, each at its offset."""
         if not all(held.whole and held.lazy is None and not held.meta for _, held in shards):
             raise ShardingError(
@@ -70,7 +68,7 @@ class Held:
         pieces = [p._replace(box=p.box.shift(at)) for at, held in shards for p in held.pieces]
         memory = (shape, *((at, held.memory) for at, held in shards)) if pieces else identity
         framework = shards[0][1].framework if shards else "torch"
-        return Held(shape, next(iter(found), None), framework, pieces, memory, trusted=trusted)
+        return Held(shape, next(iter(found), None), framework, pieces, memory)
 
     @property
     def whole_grid(self) -> Grid:

@@ -36,6 +36,8 @@ class Options:
     layout: str = "plain"
 
     def __post_init__(self) -> None:
+        if self.overwrite not in (True, False):
+            raise UnsupportedValueError(f"overwrite= takes True or False, not {self.overwrite!r}")
         if self.compression not in (None, *COMPRESSIONS):
             raise UnsupportedValueError(
                 f"compression= takes None, {listing(COMPRESSIONS)}, not {self.compression!r}"
@@ -116,6 +118,7 @@ class Output:
         world_size: int,
         packs: Sequence[Packed | None],
         has_rank_documents: bool,
+        text_keys: bool = False,
     ) -> None:
         store, save_id, packed, may_repeat = self.destination
         written = [pack for pack in packs if pack is not None]
@@ -129,7 +132,7 @@ class Output:
         if may_repeat:
             self._delete_abandoned_attempts(written)
         self._commit.commit(
-            Manifest(save_id, world_size, slots, attrs, self._catalog, tree).encode()
+            Manifest(save_id, world_size, slots, attrs, self._catalog, tree, text_keys).encode()
         )
 
     def _write_table(self, packs: list[Packed], world_size: int) -> Slots:

@@ -43,7 +43,9 @@ def open_stored(store: Store, root: bytes) -> Contents:
     layout = "plain" if manifest.slots is None else "packed"
     attrs = values.decode(manifest.attrs)
     metadata = dict if manifest.slots else partial(zarr_metadata, manifest.catalog)
-    return Contents(store, f"zshard, {layout}", tree, attrs, manifest.world_size, metadata)
+    return Contents(
+        store, f"zshard, {layout}", tree, attrs, manifest.world_size, manifest.text_keys, metadata
+    )
 
 
 def zarr_metadata(catalog: Catalog, chunkless_only: bool = False) -> dict[str, bytes]:

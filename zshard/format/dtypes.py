@@ -41,7 +41,8 @@ class DType(NamedTuple):
         if self.name in EXTENSION_FLOATS:
             import ml_dtypes  # slow to import, and most work never needs it
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+            return extension
         if self.name.startswith(_NUMPY_PREFIX):
             return _parse_numpy(self.name)
         return self.carrier if self.family == "opaque" else np.dtype(self.name)
@@ -111,6 +112,10 @@ def of_numpy(dtype: np.dtype[Any]) -> DType:
     """The type that stores a NumPy dtype. Numbers are stored little-endian."""
     if dtype.name in _NAMED and dtype.name not in _TORCH_ONLY:
         return _NAMED[dtype.name]
+    return verbatim(dtype)
+
+
+def verbatim(dtype: np.dtype[Any]) -> DType:
     if not dtype.hasobject and dtype.itemsize and dtype.type.__module__ == "numpy":
         stored = _NUMPY_PREFIX + json.dumps(dtype.descr if dtype.names else dtype.str)
         if _parse_numpy(stored) == dtype:
@@ -129,7 +134,7 @@ def float_option(value: object) -> DType | None:
     else:
         try:
             dtype = of_numpy(np.dtype(value))  # type: ignore[call-overload]
-        except TypeError:
+        except (TypeError, ValueError):
             raise UnsupportedValueError(f"dtype={value!r} is not a dtype") from None
     if dtype.family != "float":
         raise UnsupportedValueError(

@@ -98,6 +98,7 @@ class Manifest(NamedTuple):
     attrs: Json
     catalog: Catalog
     tree: Json
+    text_keys: bool
 
     def encode(self) -> bytes:
         return encode_document(
@@ -106,6 +107,7 @@ class Manifest(NamedTuple):
                 "world_size": self.world_size,
                 "layout": "plain" if self.slots is None else "packed",
                 "rank_slots": 0 if self.slots is None else self.slots.per_rank,
+                "text_keys": self.text_keys,
                 "attrs": self.attrs,
                 "tree": self.tree,
                 **self.catalog.to_json(),
@@ -132,7 +134,8 @@ class Manifest(NamedTuple):
             slots = {"plain": None, "packed": Slots(catalog.chunks, body["rank_slots"])}[
                 body["layout"]
             ]
-            return Manifest(save_id, world_size, slots, body["attrs"], catalog, body["tree"])
+            attrs, tree, text_keys = body["attrs"], body["tree"], body["text_keys"] is True
+            return Manifest(save_id, world_size, slots, attrs, catalog, tree, text_keys)
 
 
 def encode_rank_document(save_id: str, catalog: Catalog, values: dict[int, Json]) -> bytes:

@@ -51,6 +51,8 @@ class Selection:
         if unmatched:
             names = [trees.name_of(path) for path, _ in trees.leaves(tree)]
             hint = nearest(unmatched[0].strip("*"), names) or f", such as {listing(names[:3])}"
+            if whole := [name for name in names if unmatched[0].startswith(f"{name}/")]:
+                hint = f". {whole[0]!r} is one value, or one for each rank, and is selected whole"
             raise MismatchError(
                 f"select={listing(unmatched)} matches nothing. A pattern must match a whole "
                 f"name or group{hint}"
@@ -61,13 +63,18 @@ class Selection:
         if self._patterns is None:
             return True
         for old, new in self._moves:
-            if name.startswith(new):
-                levels = (old + name[len(new) :]).split("/")
+            if name.startswith(new) and self._leads_to(source := old + name[len(new) :], name):
+                levels = source.split("/")
                 for depth in range(1, len(levels) + 1):
                     stored = "/".join(levels[:depth])
                     if any(regex.match(stored) for regex in self._patterns.values()):
                         return True
         return False
+
+    def _leads_to(self, source: str, name: str) -> bool:
+        if not isinstance(self._rename, Mapping):
+            return True  # a function is known only by the moves that it was seen to make
+        return self._new_name(f"{source}/", set()) == f"{name}/"
 
     def may_reach(self, name: str) -> bool:
         """Whether a stored name, or any below it, could be selected."""
@@ -94,6 +101,8 @@ class Selection:
 
     def _renamed(self, tree: Any) -> Any:
         entries, sources, used = [], dict[str, str](), set[str]()
+        if callable(self._rename):
+            self._moves.clear()
         for path, leaf in trees.leaves(tree):
             old = trees.name_of(path)
             new = self._new_name(old, used)

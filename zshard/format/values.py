@@ -71,7 +71,18 @@ def _text_float(text: str) -> float:
 def _write_time(value: datetime.datetime | datetime.time) -> str:
     if value.tzinfo is not None and type(value.tzinfo) is not datetime.timezone:
         raise UnsupportedValueError("its time zone is not a fixed offset; convert it to UTC")
+    if value.fold:
+        raise UnsupportedValueError("it is an ambiguous local time; convert it to UTC")
     return value.isoformat()
+
+
+def _write_numpy_scalar(scalar: np.generic) -> Json:
+    array = np.asarray(scalar)  # in which even an empty string has a size
+    return [dtypes.of_numpy(array.dtype).name, _to_base64(array.tobytes())]
+
+
+def _write_numpy_dtype(dtype: np.dtype[Any]) -> str:
+    return dtypes.of_numpy(dtype).name if dtype.isnative else dtypes.verbatim(dtype).name
 
 
 def _read_bytes_io(parts: Json) -> io.BytesIO:
@@ -110,12 +121,8 @@ _SIMPLE: dict[type, tuple[str, Callable[[Any], Json], Callable[[Json], Any]]] = 
     datetime.datetime: ("datetime", _write_time, datetime.datetime.fromisoformat),
     datetime.time: ("time", _write_time, datetime.time.fromisoformat),
     datetime.date: ("date", datetime.date.isoformat, datetime.date.fromisoformat),
-    np.generic: (
-        "numpy.scalar",
-        lambda scalar: [dtypes.of_numpy(scalar.dtype).name, _to_base64(scalar.tobytes())],
-        _read_numpy_scalar,
-    ),
-    np.dtype: ("numpy.dtype", lambda d: dtypes.of_numpy(d).name, lambda n: dtypes.named(n).numpy),
+    np.generic: ("numpy.scalar", _write_numpy_scalar, _read_numpy_scalar),
+    np.dtype: ("numpy.dtype", _write_numpy_dtype, lambda name: dtypes.named(name).numpy),
     TorchValue: ("torch", lambda held: [held.kind, held.value], _read_torch),
 }
 

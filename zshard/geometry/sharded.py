@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from zshard.errors import ShardingError
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import check_bounds
@@ -36,7 +38,7 @@ class Sharded:
 
 
 def _indices(value: Any, what: str) -> Shape:
-    indices = value if isinstance(value, Sequence) else (value,)
+    indices = value if isinstance(value, Sequence) or np.ndim(value) else (value,)
     if not all(is_count(index) for index in indices):
         raise ShardingError(f"{what} of a Sharded must be whole numbers from 0, not {value!r}")
     return tuple(map(int, indices))

@@ -14,6 +14,7 @@ from zshard.browse.progress import Progress, reporting
 from zshard.engine.buffers import ArraySource, as_bytes
 from zshard.engine.contents import arrays_in, for_rank, warn_of_borrowing
 from zshard.engine.graph import Advance, Job, check_client, run
+from zshard.engine.output import Options
 from zshard.engine.scratch import WINDOW
 from zshard.errors import CheckpointNotFoundError, MismatchError, UnsupportedValueError
 from zshard.format import dtypes
@@ -100,7 +101,7 @@ def export(
     }
 
     kind = Kind(INDEX, _owner, lambda key: key in extras or _WEIGHTS.fullmatch(key) is not None)
-    attempt = commit.begin(target, kind, overwrite)
+    attempt = commit.begin(target, kind, Options(overwrite).overwrite)
     try:
         for name, data in extras.items():
             attempt.store.put(name, data)

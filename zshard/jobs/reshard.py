@@ -95,7 +95,9 @@ def reshard(
             )
         documents = [(copy.own[rank], stored) for rank, stored in copy.aside.items()]
         write_rank_documents(output.destination, documents)
-        output.commit(copy.tree, attrs, contents.world_size, written, bool(documents))
+        output.commit(
+            copy.tree, attrs, contents.world_size, written, bool(documents), contents.text_keys
+        )
     except BaseException:
         output.abort(writers_stopped=client is None)
         raise

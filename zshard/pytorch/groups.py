@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from zshard.errors import MismatchError, UnsupportedValueError
@@ -26,4 +27,6 @@ def members(group: Any) -> list[int]:
 
 def key_value_store(prefix: str) -> Any:
     """The store that the ranks met through. It works whatever the backend, and runs on no GPU."""
-    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    return torch._C._distributed_c10d.PrefixStore(
+        prefix, dist.distributed_c10d._get_default_store()
+    )

@@ -14,7 +14,7 @@ from zshard.geometry.box import Shape
 from zshard.geometry.sharded import Sharded
 from zshard.pytorch import fsdp1
 from zshard.pytorch.optional import is_a
-from zshard.pytorch.tensors import is_sharded_tensor, local_shards
+from zshard.pytorch.tensors import is_dtensor, is_sharded_tensor, local_shards
 
 EXTRA_STATE = "_extra_state"
 
@@ -55,6 +55,10 @@ class ModuleView:
         self.module = module
         self._wrappers: list[tuple[str, nn.Module]] = []
         self.submodules = dict(self._walk(module, ""))
+        for member in self.submodules.values():
+            # After a forward with no backward, FSDP2's root shows gathered parameters.
+            if is_a(member, "torch.distributed.fsdp", "FSDPModule"):
+                member.reshard()  # type: ignore[operator]
         self.flat = fsdp1.flat_parameters(self._wrappers, self.submodules)
 
     def _walk(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -104,6 +108,21 @@ class ModuleView:
 
         return {name: entries[key] for name, key in keys.items()}, finish
 
+    def adapts(self, name: str) -> bool:
+        """Whether the module takes an entry as it comes, as observers resize their buffers."""
+        prefix, dot, leaf = name.rpartition(".")
+        owner = self.submodules.get(prefix + dot)
+        own_loader = getattr(type(owner), "_load_from_state_dict", None)
+        custom = own_loader not in (None, nn.Module._load_from_state_dict)
+        return leaf == EXTRA_STATE or (
+            custom and not isinstance(owner, nn.modules.batchnorm._NormBase)
+        )
+
+    def spans(self, world_size: int) -> bool:
+        """Whether every rank holds this module, so that there is no other pipeline stage."""
+        meshes = (t.device_mesh for _, t in self.own_tensors() if is_dtensor(t))
+        return bool(self.replicated(world_size)) or any(m.size() >= world_size for m in meshes)
+
     def own_tensors(self) -> Iterator[tuple[str, Any]]:
         """Every parameter and buffer by name, those that a state dict leaves out too."""
         for prefix, module in self.submodules.items():
@@ -152,7 +171,8 @@ def split_unexpected(views: list[ModuleView], names: Iterable[str]) -> tuple[lis
     names = list(names)
     held = {prefix: module for view in views for prefix, module in view.submodules.items()}
     transient = {name for view in views for name, _ in view.own_tensors()} if names else set()
-    unknown, elsewhere = [], []
+    unknown: list[str] = []
+    elsewhere: list[str] = []
     for name in names:
         if name in transient:
             continue

@@ -1,6 +1,6 @@
 """Optimizers by parameter name, read and written directly.
 
-Their own methods will not do: `state_dict` numbers the parameters, and `load_state_dict` casts
+Unless an optimizer has its own, torch's methods will not do: `state_dict` numbers the parameters, and `load_state_dict` casts
 moments to the parameter's dtype.
 """
 
@@ -24,42 +24,104 @@ from zshard.pytorch.optional import is_a
 # Stored with a parameter's hyperparameters, so that DCP's list of groups can be rebuilt.
 GROUP_INDEX = "_group"
 MEMBERSHIP = ("params", "param_names", GROUP_INDEX)
+_WRAPPERS = (
+    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
+    ("lightning.fabric.wrappers", "_FabricOptimizer", "_optimizer"),
+    ("lightning_fabric.wrappers", "_FabricOptimizer", "_optimizer"),
+    ("lightning.pytorch.core.optimizer", "LightningOptimizer", "_optimizer"),
+    ("pytorch_lightning.core.optimizer", "LightningOptimizer", "_optimizer"),
+)
 
 Modules = Mapping[str, list[ModuleView]]
 
 
-class Member(NamedTuple):
-    parameter: Parameter
-    tensor: torch.Tensor
-    optimizer: Optimizer
-    group: dict[str, Any]
-    index: int
-    states: dict[Any, Any] | None  # None where another rank keeps this parameter's state
-
-
 def _unwrapped(optimizer: Any) -> Any:
-    while isinstance(
-        inner := vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer"), Optimizer
-    ):
-        optimizer = inner  # Accelerate's and Lightning Fabric's wrappers
+    for module, name, attribute in _WRAPPERS:
+        if is_a(optimizer, module, name):
+            return _unwrapped(getattr(optimizer, attribute))
     return optimizer
 
 
 def _stepper(optimizer: Any) -> Any:
     """The optimizer that holds this rank's state."""
+    optimizer = _unwrapped(optimizer)
     if is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return optimizer.optim
     if is_a(optimizer, "torch.distributed._shard.sharded_optim", "ShardedOptimizer"):
         return optimizer._optim
-    return _unwrapped(optimizer)
+    return optimizer
 
 
-def members_of(name: str, optimizers: list[Optimizer], modules: Modules) -> list[Member]:
+def _is_custom(stepper: Any) -> bool:
+    """Whether its own methods know something that its attributes do not."""
+    methods = ("state_dict", "load_state_dict")
+    hooks = (f"_optimizer_{method}_{when}_hooks" for method in methods for when in ("pre", "post"))
+    overridden = any(getattr(type(stepper), m) is not getattr(Optimizer, m) for m in methods)
+    return overridden or any(getattr(stepper, name, None) for name in hooks)
+
+
+def goes_by_parameter(optimizer: Any) -> bool:
+    """Whether an optimizer's state dict has torch's usual shape."""
+    stepper = _stepper(optimizer)
+    if not _is_custom(stepper):
+        return True
+    own, sizes = stepper.state_dict(), [len(group["params"]) for group in stepper.param_groups]
+    return "state" in own and [len(g["params"]) for g in own.get("param_groups", ())] == sizes
+
+
+class OptimizerView:
+    """An optimizer's state by tensor, and the `extra` that belongs to no parameter."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer, self.stepper = _unwrapped(optimizer), _stepper(optimizer)
+        self.groups: list[dict[str, Any]] = self.optimizer.param_groups
+        self.local = [t for group in self.stepper.param_groups for t in group["params"]]
+        self.states: dict[Any, Any] = self.stepper.state
+        self.extra: dict[str, Any] = {}
+        self._own = self.stepper.state_dict() if _is_custom(self.stepper) else None
+        if self._own is not None:
+            numbers = (number for group in self._own["param_groups"] for number in group["params"])
+            self._numbered = dict(zip(numbers, self.local, strict=True))
+            self.states = {self._numbered.get(k, k): v for k, v in self._own["state"].items()}
+            self.extra = {k: v for k, v in self._own.items() if k not in ("state", "param_groups")}
+        if shared := {key: value for key, value in self.states.items() if isinstance(key, str)}:
+            self.extra["state"] = shared
+        self.is_torchs = type(self.stepper).__module__.startswith("torch.optim")
+        defaults = self.stepper.defaults.items() if self.is_torchs else ()
+        # Flags come and go between versions of torch, but numbers make an optimizer what it is.
+        self.essential_settings = {k for k, v in defaults if type(v) in (int, float, tuple)}
+
+    def apply(self, extra: dict[str, Any]) -> None:
+        """Finish a load, once `states` and `groups` have their new values."""
+        self.states.update(extra.get("state", {}))
+        if self._own is None:
+            # As load_state_dict does, so that the optimizer can upgrade what an old torch saved.
+            self.stepper.__setstate__(
+                {"state": self.states, "param_groups": self.stepper.param_groups}
+            )
+            return
+        numbers = {id(tensor): number for number, tensor in self._numbered.items()}
+        state = {numbers.get(id(key), key): value for key, value in self.states.items()}
+        pairs = zip(self._own["param_groups"], self.stepper.param_groups, strict=True)
+        groups = [{**own, **group, "params": own["params"]} for own, group in pairs]
+        self.stepper.load_state_dict({**extra, "state": state, "param_groups": groups})
+
+
+class Member(NamedTuple):
+    parameter: Parameter
+    tensor: torch.Tensor
+    optimizer: OptimizerView
+    group: dict[str, Any]
+    group_index: int
+    states: dict[Any, Any] | None  # None where another rank keeps this parameter's state
+
+
+def members_of(name: str, optimizers: list[OptimizerView], modules: Modules) -> list[Member]:
     known = {
         key: {tensor: found for view in views for tensor, found in view.parameters().items()}
         for key, views in modules.items()
     }
-    groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+    groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.groups]
     stepped = {id(tensor): tensor for _, group in groups for tensor in group["params"]}
     parameters = next((found for found in known.values() if stepped.keys() <= found.keys()), None)
     if parameters is None:
@@ -74,15 +136,10 @@ def members_of(name: str, optimizers: list[Optimizer], modules: Modules) -> list
             f"{listing(strays, 3)}. An optimizer is stored by parameter name: put its modules in "
             "the state too (select= can leave them out), and create it after sharding them"
         )
-    local = {id(t) for each in optimizers for g in _stepper(each).param_groups for t in g["params"]}
+    local = {id(tensor) for optimizer in optimizers for tensor in optimizer.local}
     return [
         Member(
-            p,
-            tensor,
-            optimizer,
-            group,
-            index,
-            _stepper(optimizer).state if id(tensor) in local else None,
+            p, tensor, optimizer, group, index, optimizer.states if id(tensor) in local else None
         )
         for index, (optimizer, group) in enumerate(groups)
         for tensor in group["params"]
@@ -91,24 +148,22 @@ def members_of(name: str, optimizers: list[Optimizer], modules: Modules) -> list
 
 
 def to_tree(name: str, optimizers: list[Optimizer], modules: Modules) -> Group:
-    members = members_of(name, optimizers, modules)
-    flat_states = _flat_states(optimizers, modules)
+    views = list(map(OptimizerView, optimizers))
+    members, flat_states = members_of(name, views, modules), _flat_states(views, modules)
     states, groups = Group(), Group()
     for member in members:
         key = member.parameter.names[0]
         settings = {
             field: value for field, value in member.group.items() if field not in MEMBERSHIP
         }
-        groups[key] = {**settings, GROUP_INDEX: member.index}
+        groups[key] = {**settings, GROUP_INDEX: member.group_index}
         if flat_states is not None:
             found = [flat_states[each] for each in member.parameter.names if each in flat_states]
             states.update({key: Group(found[0])} if found else {})
         elif fields := (member.states or {}).get(member.tensor):
             _add_fields(states.setdefault(key, Group()), member, fields)
     tree = Group(state=states, param_groups=groups)
-    if extras := {
-        str(i): extra for i, each in enumerate(optimizers) if (extra := extra_state(each))
-    }:
+    if extras := {str(index): view.extra for index, view in enumerate(views) if view.extra}:
         tree["extra"] = extras
     return tree
 
@@ -122,8 +177,8 @@ def _add_fields(into: Group, member: Member, fields: dict[str, Any]) -> None:
         into[field] = value
 
 
-def _flat_states(optimizers: list[Optimizer], modules: Modules) -> dict[str, Any] | None:
-    stepped = {id(t) for each in optimizers for group in each.param_groups for t in group["params"]}
+def _flat_states(optimizers: list[OptimizerView], modules: Modules) -> dict[str, Any] | None:
+    stepped = {id(tensor) for optimizer in optimizers for tensor in optimizer.local}
     states: dict[str, Any] | None = None
     for key, views in modules.items():
         for view in views:
@@ -134,29 +189,10 @@ def _flat_states(optimizers: list[Optimizer], modules: Modules) -> dict[str, Any
                         "put them all in one module, or give each its own optimizer"
                     )
                 states = states or {}
-                for optimizer in map(_unwrapped, optimizers):
-                    by_name = fsdp1.optimizer_state(view.module, optimizer)
+                for optimizer in optimizers:
+                    by_name = fsdp1.optimizer_state(view.module, optimizer.optimizer)
                     states.update({view.clean(each): fields for each, fields in by_name.items()})
     return states
-
-
-def extra_state(optimizer: Optimizer) -> dict[str, Any]:
-    """What a custom optimizer keeps that belongs to no parameter."""
-    stepper = _stepper(optimizer)
-    extra: dict[str, Any] = {}
-    if shared := {key: value for key, value in stepper.state.items() if isinstance(key, str)}:
-        extra["state"] = shared
-    if type(stepper).state_dict is not Optimizer.state_dict:
-        own = stepper.state_dict()
-        extra.update({key: own[key] for key in own if key not in ("state", "param_groups")})
-    return extra
-
-
-def load_extra_state(optimizer: Optimizer, extra: dict[str, Any]) -> None:
-    stepper = _stepper(optimizer)
-    if own := {key: value for key, value in extra.items() if key != "state"}:
-        stepper.load_state_dict({**stepper.state_dict(), **own})
-    stepper.state.update(extra.get("state", {}))
 
 
 def mirrors(member: Member, field: str, shape: Shape) -> bool:
@@ -166,8 +202,8 @@ def mirrors(member: Member, field: str, shape: Shape) -> bool:
 
 def may_have(member: Member, shape: Shape) -> bool:
     """Whether state of this shape can belong to the parameter. Only torch's own are known."""
-    kind = type(_stepper(member.optimizer))
-    if not shape or kind is torch.optim.LBFGS or not kind.__module__.startswith("torch.optim"):
+    view = member.optimizer
+    if not shape or not view.is_torchs or type(view.stepper) is torch.optim.LBFGS:
         return True
     whole = member.parameter.shape
     return len(shape) == len(whole) and all(n in (1, m) for n, m in zip(shape, whole, strict=True))

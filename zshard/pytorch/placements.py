@@ -16,7 +16,7 @@ from zshard.errors import ShardingError
 from zshard.geometry.box import Shape
 from zshard.geometry.layout import Cut, Layout, Shard
 
-_meshes = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_meshes = WeakIdKeyDictionary()
 
 
 def describe(name: str, tensor: DTensor) -> tuple[Mesh, Layout, Shard | None]:
@@ -34,7 +34,7 @@ def describe(name: str, tensor: DTensor) -> tuple[Mesh, Layout, Shard | None]:
     if coordinate is None:
         return mesh, layout, None
     shard, local = layout.shard(shape, tuple(coordinate)), tuple(tensor._local_tensor.shape)
-    if shard.shape != local and (shard.pieces or math.prod(local)):
+    if shard.shape != local and (shard.pieces or all(local)):
         raise ShardingError(
             f"{name!r}, of shape {shape} and placements {spec.placements}, should have local shape "
             f"{shard.shape} on this rank but has {local}; give its true boxes with zshard.Sharded"

@@ -6,12 +6,14 @@ On the CPU, torch's streams and events do nothing, so the same code runs there.
 from __future__ import annotations
 
 import queue
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from zshard.engine.graph import THREAD_NAME
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
 from zshard.format.dtypes import DType
 from zshard.geometry.box import Box
@@ -20,8 +22,8 @@ SLOTS = 8
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
-def as_carrier(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, as a dtype that every backend can copy and NumPy can view."""
+def _as_carrier(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a dtype that every backend can copy."""
     carrier = _CARRIERS[tensor.element_size()]
     if tensor.is_quantized:
         place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -46,6 +48,9 @@ class Ring:
 
     @contextmanager
     def on_side_stream(self) -> Iterator[None]:
+        # A new thread starts on device 0, where every rank would otherwise open a context.
+        if self._overlaps and threading.current_thread().name == THREAD_NAME:
+            self._backend.set_device(self._device)
         with self._backend.stream(self.stream), torch.inference_mode():
             yield
 
@@ -94,7 +99,7 @@ class StagedBuffer:
 
     def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
         self._tensor = (
-            tensor.detach() if tensor.is_conj() or tensor.is_neg() else as_carrier(tensor)
+            tensor.detach() if tensor.is_conj() or tensor.is_neg() else _as_carrier(tensor)
         )
         self._dtype = dtype
         self._ring = _ring(tensor.device)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import copy
-import math
 import sys
 from collections.abc import Hashable, Iterator
 from functools import cache
 from operator import add
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from zshard.engine.buffers import Buffer, HostBuffer
 from zshard.engine.held import Held, Placed, place
-from zshard.engine.scratch import aligned_bytes
 from zshard.errors import MismatchError, UnsupportedValueError
 from zshard.format import dtypes
 from zshard.format.dtypes import DType
@@ -23,9 +22,8 @@ from zshard.format.values import TorchValue
 from zshard.geometry.box import Shape
 from zshard.geometry.layout import Shard
 from zshard.pytorch.optional import is_a
-from zshard.pytorch.staging import StagedBuffer, as_carrier, finish_copies
-
-_HUGE_PAGE_BYTES = 4 << 20
+from zshard.pytorch.staging import StagedBuffer, finish_copies
+from zshard.storage.posix import prefer_huge_pages
 
 
 def is_dtensor(value: object) -> bool:
@@ -93,7 +91,23 @@ def needs_staging(tensor: torch.Tensor) -> bool:
 def _buffer(tensor: torch.Tensor, dtype: DType) -> Buffer:
     if needs_staging(tensor):
         return StagedBuffer(tensor, dtype)
-    return HostBuffer(as_carrier(tensor).numpy(), dtype)
+    if not tensor.numel():
+        return HostBuffer(np.empty(tensor.shape, dtype.carrier), dtype)
+    return HostBuffer(np.asarray(_Exposed(tensor, dtype)), dtype)
+
+
+class _Exposed:
+    """A CPU tensor's memory, for NumPy. After `Tensor.numpy`, it could never be resized again."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
+        self._owner = tensor.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": dtype.carrier.str,
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
+        }
 
 
 def _plain(name: str, tensor: Any) -> torch.Tensor:
@@ -153,7 +167,7 @@ def hold(name: str, tensor: Any) -> Held:
     if is_sharded_tensor(tensor):
         shape = tuple(tensor.size())
         shards = [(at, hold(name, local)) for at, local in local_shards(tensor, (0,) * len(shape))]
-        return Held.of_shards(name, shape, shards, id(tensor), trusted=True)
+        return Held.of_shards(name, shape, shards, id(tensor))
     plain = _plain(name, tensor)
     shape, dtype = tuple(plain.shape), _dtype(plain)
     pieces = [] if plain.is_meta else place(Shard.whole(shape), _buffer(plain, dtype))
@@ -199,13 +213,10 @@ def empty(shape: Shape, dtype: DType, device: torch.device | None) -> torch.Tens
         _, scale, zero_point = quantized
         options: dict[str, Any] = {"dtype": torch_dtype(dtype), "device": device or "cpu"}
         return torch._empty_affine_quantized(shape, scale=scale, zero_point=zero_point, **options)
-    nbytes = math.prod(shape) * dtype.itemsize
-    if (device is None or device.type == "cpu") and nbytes >= _HUGE_PAGE_BYTES:
-        # NumPy asks for huge pages, which makes first touch four times faster. torch's kernels
-        # expect the 64-byte alignment of its own allocator.
-        memory = torch.from_numpy(aligned_bytes(nbytes))
-        return memory.view(torch_dtype(dtype)).view(shape).detach()
-    return torch.empty(shape, dtype=torch_dtype(dtype), device=device or "cpu")
+    tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=device or "cpu")
+    if tensor.is_cpu:
+        prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def empty_like(like: Any, dtype: DType, device: torch.device | None = None) -> torch.Tensor:
@@ -232,7 +243,7 @@ def home_device(tensor: Any, device: torch.device | None) -> torch.device:
     return device or usable_device(tensor.device_mesh.device_type if is_dtensor(tensor) else "cpu")
 
 
-def materialise(aliases: list[Any], device: torch.device | None) -> None:
+def materialise(name: str, aliases: list[Any], device: torch.device | None) -> None:
     """Give memory to meta tensors that are one view, keeping each object, so ties survive."""
     first = aliases[0]
     data = empty_like(first, _dtype(first), home_device(first, device))
@@ -243,4 +254,10 @@ def materialise(aliases: list[Any], device: torch.device | None) -> None:
         if not is_dtensor(tensor):
             fresh.__class__ = type(tensor)
         fresh.__dict__.update({**tensor.__dict__, **fresh.__dict__})
-        torch.utils.swap_tensors(tensor, fresh.requires_grad_(tensor.requires_grad))
+        try:
+            torch.utils.swap_tensors(tensor, fresh.requires_grad_(tensor.requires_grad))
+        except RuntimeError as error:
+            raise MismatchError(
+                f"cannot move {name!r} off the meta device while something refers to it, such as "
+                f"a view or the output of a forward; drop that first ({error})"
+            ) from None

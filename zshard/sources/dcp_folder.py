@@ -1,4 +1,4 @@
-"""Reading a torch.distributed.checkpoint folder: a pickled index, and a torch.save for each shard."""
+"""Reading a DCP folder: a pickled index, and a torch.save for each shard."""
 
 from __future__ import annotations
 
@@ -90,8 +90,9 @@ def read_folder(store: Store) -> Any:
             for key, info in index["storage_data"].items()
         }
         paths = index.get("planner_data") or {}
-        entries = []
-        for fqn, stored in index["state_dict_metadata"].items():
+        described, entries = index["state_dict_metadata"], list[tuple[trees.Path, Any]]()
+        for fqn in dict.fromkeys([*(fqn for fqn in paths if fqn in described), *described]):
+            stored = described[fqn]
             path = trees.with_indices(paths.get(fqn, (fqn,)))
             name = trees.name_of(path)
             if stored.state:

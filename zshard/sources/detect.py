@@ -52,7 +52,7 @@ def _open_foreign(store: Store) -> Contents | None:
             f"{store.where()} holds only a save that is under way, or that crashed or is being deleted"
         )
     if dcp_folder.INDEX in files:
-        return Contents(store, "DCP", dcp_folder.read_folder(store))
+        return Contents(store, "DCP", dcp_folder.read_folder(store), text_keys=True)
     if weights := hub_folder.weight_files(store, files):
         kinds: list[str] = []
 

@@ -155,7 +155,7 @@ class Planner:
             if isinstance(leaf, Tensor) and leaf.id in self._differing:
                 leaf = Aside(leaf.id, union([claim.ranks for claim in leaf.claims]), disagreed=True)
             if isinstance(leaf, Aside):
-                plan.disagreements.extend([name_of(path)] if leaf.disagreed else [])
+                plan.disagreements.extend([name_of(path) or "the state"] if leaf.disagreed else [])
                 plan.asides.append((leaf.id, leaf.ranks[0] if leaf.shared else None))
                 if leaf.shared:
                     return manifest.large_value_node(len(plan.asides) - 1, leaf.ranks[0])

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from zshard.engine.contents import RankValues
 from zshard.engine.held import Held
 from zshard.errors import MismatchError, UnsupportedValueError
 from zshard.format import tree as trees
@@ -15,6 +16,7 @@ from zshard.format.tree import Group, Path, name_of
 from zshard.format.values import Encoded
 from zshard.state import leaves
 from zshard.state.markers import PerRank
+from zshard.state.team import Team
 
 
 @dataclass
@@ -46,13 +48,13 @@ def as_state(state: Any) -> Any:
     return dict(state) if custom and not leaves.is_stateful(state) else state
 
 
-def capture(state: Any, selection: Selection, world_size: int) -> Any:
+def capture(state: Any, selection: Selection, team: Team) -> Any:
     """Plain values are copied here. Tensors are only referred to."""
     state = as_state(state)
-    capturing = _Capture(state, world_size)
+    capturing = _Capture(state, team)
     expanded = capturing.expand(state, ())
     pruned = selection.prune(expanded)
-    if world_size == 1:
+    if team.size == 1:
         selection.require_matches(selection.unmatched(), expanded)
     return capturing.freeze(pruned, (), False)
 
@@ -60,7 +62,7 @@ def capture(state: Any, selection: Selection, world_size: int) -> Any:
 def fingerprint(held: Held) -> str:
     """Each box's offset and checksum. A Dask array's name stands for its contents."""
     if held.lazy is not None:
-        return f"[]={held.lazy.name}".replace(";", ",")
+        return f"{[0] * len(held.shape)}={held.lazy.name}".replace(";", ",")
     return ";".join(
         f"{list(piece.box.offset)}={piece.buffer.fingerprint(piece.box._replace(offset=piece.start))}"
         for piece in held.pieces
@@ -68,9 +70,9 @@ def fingerprint(held: Held) -> str:
 
 
 class _Capture:
-    def __init__(self, state: Any, world_size: int) -> None:
+    def __init__(self, state: Any, team: Team) -> None:
         self._modules = leaves.ModuleIndex(state)
-        self._world_size = world_size
+        self._team = team
         self._replicated: set[int] = set()
 
     def expand(self, node: Any, path: Path) -> Any:
@@ -82,22 +84,35 @@ class _Capture:
             return node
         if isinstance(node, PerRank):
             return Own(self.expand(node.value, path))
+        if type(node) is RankValues:
+            raise UnsupportedValueError(
+                f"{name_of(path)!r} has a value for each rank of an earlier save; choose one by "
+                "its rank, or copy the checkpoint with reshard"
+            )
         if modules := leaves.modules_in(node):
             return self.expand(self._module_entries(modules, path), path)
         if optimizers := leaves.optimizers_in(node):
             from zshard.pytorch.optimizers import to_tree
 
-            return self.expand(to_tree(name_of(path), optimizers, self._modules.by_name()), path)
+            by_name = self._modules.by_name()
+            self._before_collectives([view for views in by_name.values() for view in views])
+            return self.expand(to_tree(name_of(path), optimizers, by_name), path)
         if generator := leaves.generator_methods(node):
             return generator[0]()
         if leaves.is_stateful(node):
-            return self.expand(node.state_dict(), path)
+            return self.expand(self._modules.include(path, node.state_dict()), path)
         return node
+
+    def _before_collectives(self, views: list[Any]) -> None:
+        """FSDP1 runs its own, which would hang on a rank that is absent or has failed."""
+        if any(view.flat for view in views):
+            self._team.wait_for_arrivals()
 
     def _module_entries(self, modules: list[Any], path: Path) -> Group:
         entries = Group()
         for view in self._modules.views(modules):
-            self._replicated |= view.replicated(self._world_size)
+            self._before_collectives([view])
+            self._replicated |= view.replicated(self._team.size)
             for key, value in view.entries_to_save().items():
                 if entries.setdefault(key, value) is not value:
                     self._require_same((*path, key), entries[key], value)

@@ -37,6 +37,18 @@ def is_tensor(value: object) -> bool:
     return is_torch_tensor(value) or isinstance(value, np.ndarray | Sharded) or is_lazy(value)
 
 
+def is_parameter(value: object) -> bool:
+    return is_a(value, "torch.nn", "Parameter")
+
+
+def is_sharded(value: object) -> bool:
+    if is_torch_tensor(value):
+        from zshard.pytorch.tensors import is_distributed
+
+        return is_distributed(value)
+    return isinstance(value, Sharded)
+
+
 def modules_in(value: Any) -> list[Any]:
     parts = value.parts if isinstance(value, Merged) else [value]
     return parts if is_module(parts[0]) else []
@@ -44,7 +56,15 @@ def modules_in(value: Any) -> list[Any]:
 
 def optimizers_in(value: Any) -> list[Any]:
     parts = value.parts if isinstance(value, Merged) else [value]
-    return parts if is_optimizer(parts[0]) else []
+    if not is_optimizer(parts[0]):
+        return []
+    from zshard.pytorch.optimizers import goes_by_parameter
+
+    if all(map(goes_by_parameter, parts)):
+        return parts
+    if isinstance(value, Merged):
+        raise UnsupportedValueError(f"{value} has an optimizer whose state is not by parameter")
+    return []  # it is saved like any other object with a state dict
 
 
 def is_stateful(value: Any) -> bool:
@@ -82,7 +102,12 @@ class ModuleIndex:
 
     def __init__(self, state: Any) -> None:
         self._views: dict[int, ModuleView] = {}
-        self._state = state
+        self._trees: list[tuple[trees.Path, Any]] = [((), state)]
+
+    def include(self, path: trees.Path, state_dict: Any) -> Any:
+        """Also look in an object's state dict, and return it."""
+        self._trees.append((path, state_dict))
+        return state_dict
 
     def views(self, modules: list[Any]) -> list[ModuleView]:
         from zshard.pytorch.modules import ModuleView
@@ -94,7 +119,7 @@ class ModuleIndex:
 
     def by_name(self) -> dict[str, list[ModuleView]]:
         found = {}
-        for path, leaf in trees.leaves(self._state):
+        for path, leaf in (pair for base, tree in self._trees for pair in trees.leaves(tree, base)):
             if modules := modules_in(leaf.value if isinstance(leaf, PerRank) else leaf):
                 found[trees.name_of(path)] = self.views(modules)
         return found
@@ -109,7 +134,7 @@ def hold(name: str, value: Any) -> Held:
             return tensors.hold(name, value)
         if isinstance(value, Sharded):
             shards = [(offset, hold(name, data)) for offset, data in value.shards.items()]
-            return Held.of_shards(name, value.shape, shards, id(value), trusted=False)
+            return Held.of_shards(name, value.shape, shards, id(value))
         return _hold_lazy(value) if is_lazy(value) else _hold_array(value)
     except UnsupportedValueError as error:
         if repr(name) in str(error):

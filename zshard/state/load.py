@@ -82,14 +82,13 @@ def load_sharded(
         return tree
 
     target = as_state(state)
-    binder = Binder(target, selection, reads, contents.world_size, size, rank)
+    binder = Binder(target, selection, reads, contents, size, rank)
     finish = binder.bind(target, stored, ())
     binder.conclude()
-    binder.problems.settle(contents.store.where(), stored, strict)
-    _warn_before(binder, contents.world_size, size)
+    binder.problems.settle(contents.store.where(), stored, strict, alone=size == 1)
     reads.run(progress)
     loaded = finish()
-    _warn_after(binder)
+    _warn_of_meta_tensors(binder)
     if target is not state and isinstance(state, MutableMapping):
         state.update(loaded)
         return state
@@ -110,21 +109,7 @@ def _place(group: Any, sharding: Sharding | None, rank: int | None) -> tuple[int
     return sharding.world_size, own if rank is None else rank
 
 
-def _warn_before(binder: Binder, saved_size: int, size: int) -> None:
-    warn_of_borrowing(binder.borrowed)
-    if binder.not_restored:
-        warn(
-            f"{listing(binder.not_restored)} left unchanged: this is one of {size} ranks, and has no "
-            f"value among those saved by {saved_size}. PerRank.saved has them all"
-        )
-    if binder.other_stages and size == 1 and not binder.selection.prunes:
-        warn(
-            f"not loaded, since the model lacks their modules: {listing(binder.other_stages)}. "
-            "If that is meant, say so with select="
-        )
-
-
-def _warn_after(binder: Binder) -> None:
+def _warn_of_meta_tensors(binder: Binder) -> None:
     names = (
         name_of((*path, name))
         for path, view in binder.loaded_modules

@@ -14,6 +14,7 @@ from zshard.errors import (
     UnsupportedValueError,
     ZshardError,
     listing,
+    nearest,
     warn,
 )
 from zshard.format import keys, limits
@@ -22,9 +23,11 @@ from zshard.geometry.sharding import is_count
 from zshard.state.background import background
 from zshard.state.load import load_sharded
 from zshard.state.protocol import Save
-from zshard.state.save import prepare, start
+from zshard.state.save import prepare, save_sharded, start
 from zshard.storage import commit
 from zshard.storage.locate import Location, StorageOptions, locate
+
+_SAVE_OPTIONS = set(save_sharded.__kwdefaults__ or ()) - {"storage_options"}
 
 
 class CheckpointManager:
@@ -101,12 +104,17 @@ class CheckpointManager:
         )
 
     def _prepare(self, step: int, state: Any, snapshot: bool, options: dict[str, Any]) -> Save:
+        if unknown := options.keys() - _SAVE_OPTIONS:
+            raise UnsupportedValueError(
+                f"save takes no option {listing(unknown)}{nearest(min(unknown), _SAVE_OPTIONS)}"
+            )
         return prepare(
-            self.path(step),
+            f"{self._store.url}/{step}",
             state,
             snapshot=snapshot,
+            check=partial(self.path, step),  # inside the save, so that every rank hears of it
             storage_options=self._storage_options,
-            after_commit=partial(self._tidy, int(step)),
+            after_commit=lambda: self._tidy(int(step)),
             **options,
         )
 

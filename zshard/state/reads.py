@@ -6,14 +6,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from zshard.browse.progress import Progress, reporting
 from zshard.engine import planner
 from zshard.engine.array import Array
+from zshard.engine.buffers import new_array
 from zshard.engine.casting import can_cast
 from zshard.engine.compare import are_equal
 from zshard.engine.held import Held
+from zshard.engine.overlap import require_intact
 from zshard.engine.planner import Request
 from zshard.errors import MismatchError, UnsupportedValueError
 from zshard.format import dtypes
@@ -61,7 +61,8 @@ class Reads:
         """Plan to fill a target of the array's shape, or return why its dtype does not fit."""
         held = held or leaves.hold(name, target)
         if held.dtype is not None and not can_cast(array.dtype, held.dtype):
-            return f"{name!r} is stored as {array.dtype.name}, which does not cast to {held.dtype.name}"
+            cast = f"{array.dtype.name}, which does not cast to {held.dtype.name}"
+            return f"{name!r} is stored as {cast}"
         _require_writable(name, target)
         self._fills.setdefault(held.memory, []).append(_Fill(name, array, target, held))
         return None
@@ -89,7 +90,7 @@ class Reads:
 
             out: Any = tensors.empty(array.shape, dtype, self.device)
         else:
-            out = np.empty(array.shape, dtype.numpy)
+            out = new_array(array.shape, dtype)
         # NumPy shows a torch-only type as integers, but no cast is meant.
         self.fill(array.name, array, out, replace(leaves.hold(array.name, out), dtype=dtype))
         return out
@@ -113,7 +114,7 @@ class Reads:
                 from zshard.pytorch import tensors
 
                 distinct = {id(alias.target): alias.target for alias in aliases}
-                tensors.materialise(list(distinct.values()), self.device)
+                tensors.materialise(fill.name, list(distinct.values()), self.device)
                 fill.held = leaves.hold(fill.name, fill.target)
             dtype = fill.held.dtype or fill.array.dtype
             requests += [
@@ -124,6 +125,7 @@ class Reads:
                 progress, "load", sum(request.nbytes for request in requests)
             ) as advance:
                 planner.read(requests, advance)
+            require_intact(requests)
         finally:
             if changed := [
                 t for fills in self._fills.values() for t in _torch_tensors(fills[0].target)
@@ -153,6 +155,12 @@ def _require_writable(name: str, target: Any) -> None:
             tensors.require_writable(name, part)
         elif not part.flags.writeable:
             raise MismatchError(f"{name!r} is a read-only array; pass a writable copy")
+        elif part.size and any(
+            n > 1 and not s for n, s in zip(part.shape, part.strides, strict=True)
+        ):
+            raise MismatchError(
+                f"{name!r} is expanded, so its elements share memory; copy it first"
+            )
 
 
 def read_now(stored: Any, **options: Any) -> Any:

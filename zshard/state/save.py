@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
@@ -98,6 +99,7 @@ def prepare(
     state: Any,
     *,
     snapshot: bool,
+    check: Callable[[], object] | None = None,
     overwrite: bool = False,
     attrs: Mapping[str, Any] | None = None,
     select: Select = None,
@@ -112,14 +114,19 @@ def prepare(
     after_commit: Callable[[], None] | None = None,
 ) -> Save:
     """Do the part of a save that needs the caller's thread, and tell every rank if it fails."""
-    team = assemble(group, collective, timeout)
+    team = assemble(
+        str(path) if isinstance(path, str | os.PathLike) else "", group, collective, timeout
+    )
     try:
         background.wait()
+        if check is not None:
+            check()
         check_client(client)
         check_progress(progress)
         target, options = locate(path, storage_options), Options(overwrite, compression, layout)
         selection, encoded_attrs = Selection(select), encode_attrs(attrs)
-        tree = capture(state, selection, team.size)
+        team.arrive()
+        tree = capture(state, selection, team)
         if snapshot:
             background.snapshot(tree)
     except BaseException as error:

@@ -55,6 +55,12 @@ class Team:
         """Rank 0's message."""
         return message
 
+    def arrive(self) -> None:
+        """Say that this rank is ready to save."""
+
+    def wait_for_arrivals(self) -> None:
+        """Wait until every rank has said so. Not every rank need call this."""
+
     def pulse(self) -> None:
         """Tell the others that this rank makes progress. Raises if one of them has failed."""
 
@@ -84,8 +90,11 @@ def process_place(group: Any) -> tuple[list[int], int]:
     return [0], 0
 
 
-def assemble(group: Any, collective: bool, timeout: Any) -> Team:
-    """The team for the next save. Its ranks must all call this, in the same order."""
+def assemble(label: str, group: Any, collective: bool, timeout: Any) -> Team:
+    """The team for the next save. Its ranks must all call this, in the same order.
+
+    `label` tells this save from one that other ranks began earlier, and gave up.
+    """
     seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
     if not isinstance(seconds, Real) or not float(seconds) > 0:
         raise UnsupportedValueError(f"timeout= takes a positive number of seconds, not {timeout!r}")
@@ -98,8 +107,13 @@ def assemble(group: Any, collective: bool, timeout: Any) -> Team:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     prefix = f"zshard/{attempt}/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
     with _in_contact():
-        number = groups.key_value_store(prefix).add(f"saves/{rank}", 1)
-    return StoreTeam(groups.key_value_store(f"{prefix}/{number}"), members, rank, float(seconds))
+        while True:
+            number = groups.key_value_store(prefix).add(f"saves/{rank}", 1)
+            team = StoreTeam(
+                groups.key_value_store(f"{prefix}/{number}"), members, rank, float(seconds), label
+            )
+            if not team.is_for_an_abandoned_save():
+                return team
 
 
 @contextmanager
@@ -113,13 +127,16 @@ def _in_contact() -> Iterator[None]:
 
 
 class StoreTeam(Team):
-    def __init__(self, store: Any, members: list[int], rank: int, timeout: float) -> None:
+    def __init__(
+        self, store: Any, members: list[int], rank: int, timeout: float, label: str
+    ) -> None:
         super().__init__(members)
         self.rank = rank
         self._store, self._timeout = store, timeout
+        self._label = hashlib.sha256(label.encode(errors="replace")).hexdigest()
         self._round = 0
         self._last_pulse = time.monotonic()
-        self._used = ["pulse", "left", "all left"]
+        self._used = ["pulse", "left", "all left", "arrived", "all arrived"]
 
     def gather(self, message: Json) -> list[Json]:
         self._round += 1
@@ -146,6 +163,17 @@ class StoreTeam(Team):
                 return message
             self._wait(key, lambda: self._absent(gathered) or [0])
             return self._receive([key])[0]
+
+    def arrive(self) -> None:
+        with _in_contact():
+            self._store.set(f"arrived/{self.rank}", b"1")
+            if self._store.add("arrived", 1) == self.size:
+                self._store.set("all arrived", b"1")
+
+    def wait_for_arrivals(self) -> None:
+        with _in_contact():
+            keys = [f"arrived/{rank}" for rank in range(self.size)]
+            self._wait("all arrived", lambda: self._absent(keys))
 
     def _absent(self, keys: list[str]) -> list[int]:
         return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
@@ -192,9 +220,16 @@ class StoreTeam(Team):
                     "alone, pass collective=False, and to wait longer, timeout="
                 )
 
+    def is_for_an_abandoned_save(self) -> bool:
+        """Whether others timed out on a call that this rank never made, and have moved on."""
+        if not self._store.check(["failure"]):
+            return False
+        _, kind, _, label = json.loads(self._store.get("failure"))
+        return bool(kind == RankTimeoutError.__name__ and label != self._label)
+
     def _raise_any_failure(self) -> None:
         if self._store.check(["failure"]):
-            rank, kind, message = json.loads(self._store.get("failure"))
+            rank, kind, message, _ = json.loads(self._store.get("failure"))
             raise getattr(errors, kind)(f"rank {rank} failed: {message}")
 
     def pulse(self) -> None:
@@ -227,13 +262,14 @@ class StoreTeam(Team):
             kind = StorageError if isinstance(error, OSError) else ZshardError
             message = f"{type(error).__name__}: {error}"
         with suppress(RuntimeError):
-            first = [self.members[self.rank], kind.__name__, message[:10_000]]
+            first = [self.members[self.rank], kind.__name__, message[:10_000], self._label]
             self._store.compare_set("failure", "", json.dumps(first))
             return self._leave(min(_PARTING_SECONDS, self._timeout))
         return False
 
     def part(self) -> None:
         with suppress(RuntimeError):  # the save has committed, whatever happens now
+            self._store.delete_key(f"arrived/{self.rank}")
             if self._leave(min(10 * _PARTING_SECONDS, self._timeout)):
                 for key in dict.fromkeys(self._used):
                     self._store.delete_key(key)

@@ -134,29 +134,20 @@ class ObjectStore(Store):
         yield self._write
 
     def _write(self, key: str, produce: Producer, size: int) -> None:
-        interruptions: list[BaseException] = []
-
-        def pieces() -> Iterator[bytes]:
-            try:
-                yield from map(bytes, produce())
-            except BaseException as error:  # obstore would wrap it, and lose its type
-                interruptions.append(error)
-                raise
+        part = max(_PART_BYTES, size // _MOST_PARTS)
 
         def upload(client: Any, path: str) -> None:
-            part = max(_PART_BYTES, size // _MOST_PARTS)
-            try:
-                if size <= part:
-                    obstore.put(client, path, b"".join(pieces()), use_multipart=False)
-                else:
-                    obstore.put(client, path, pieces(), chunk_size=part, max_concurrency=3)
-            except Exception:
-                if not interruptions:
-                    raise
+            if size <= part:
+                obstore.put(client, path, b"".join(map(bytes, produce())), use_multipart=False)
+                return
+            # Not `put` with an iterator, inside which a read from a store would panic. And not a
+            # `with` block, since closing after a failure would publish part of the object.
+            file = obstore.open_writer(client, path, buffer_size=part, max_concurrency=2)
+            for piece in produce():
+                file.write(piece)
+            file.close()
 
         self._call("write", key, upload)
-        if interruptions:
-            raise interruptions[0]
 
     def create(self, key: str, data: bytes) -> None:
         try:

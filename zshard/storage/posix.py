@@ -1,8 +1,9 @@
-"""File system calls that Python lacks, or that only some file systems have."""
+"""System calls that Python lacks, or that only some file systems have."""
 
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ UNSUPPORTED = frozenset(
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _sync_file_range = getattr(_libc, "sync_file_range", None)
+_HUGE_PAGE = 2 << 20
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = _SYNC_FILE_RANGE_WRITE = 2
 
@@ -22,6 +24,15 @@ def start_writeback(fd: int, length: int = 0) -> None:
     """Start sending a file's first bytes, or all, to disk, so that it works while we do."""
     if _sync_file_range is not None:
         _sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
+
+
+def prefer_huge_pages(address: int, length: int) -> None:
+    """Make the first touch of new memory about four times faster, as NumPy does for its own."""
+    if length >= _HUGE_PAGE * 2 and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -address % _HUGE_PAGE
+        _libc.madvise(
+            ctypes.c_void_p(address + skip), ctypes.c_size_t(length - skip), mmap.MADV_HUGEPAGE
+        )
 
 
 def exchange(first: str, second: str) -> bool:

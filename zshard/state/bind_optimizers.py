@@ -1,47 +1,20 @@
-"""Binding modules and optimizers, whose stored names follow parameters."""
+"""Binding optimizers, whose state is stored by parameter name."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from zshard.engine.array import Array
 from zshard.engine.contents import RankValues
+from zshard.errors import listing
 from zshard.format import tree as trees
 from zshard.format.tree import Group, Path, name_of
 from zshard.pytorch import optimizers as torch_optimizers
-from zshard.pytorch.modules import EXTRA_STATE, split_unexpected
-from zshard.pytorch.optimizers import MEMBERSHIP, Member
+from zshard.pytorch.optimizers import GROUP_INDEX, MEMBERSHIP, Member, OptimizerView
 from zshard.state.binding import ABSENT, Binder, Finish, constant, lookup
 from zshard.state.reads import read_now
-
-
-def bind_modules(binder: Binder, modules: list[Any], stored: Any, path: Path) -> Finish:
-    views = binder.modules.views(modules)
-    steps: list[tuple[Callable[[dict[str, Any]], None], dict[str, Finish]]] = []
-    for view in views:
-        entries, load = view.entries_to_load()
-        bound = {
-            name: binder.bind(
-                target, lookup(stored, name), (*path, name), loose=name.endswith(EXTRA_STATE)
-            )
-            for name, target in entries.items()
-        }
-        steps.append((load, bound))
-        binder.loaded_modules.append((path, view))
-    wanted = {name.partition("/")[0] for _, bound in steps for name in bound}
-    spare = [str(key) for key in stored if str(key).partition("/")[0] not in wanted]
-    unknown, elsewhere = split_unexpected(views, spare)
-    binder.problems.unknown += [name_of((*path, name)) for name in unknown]
-    binder.other_stages += [name_of((*path, name)) for name in elsewhere]
-
-    def finish() -> None:
-        for load, bound in steps:
-            load({name: value() for name, value in bound.items()})
-
-    return finish
 
 
 def _by_parameter(stored: Any, members: list[Member]) -> tuple[Any, Any]:
@@ -79,28 +52,27 @@ def _find(stored: Any, member: Member) -> Any:
 
 
 def bind_optimizers(binder: Binder, optimizers: list[Any], stored: Any, path: Path) -> Finish:
-    members = torch_optimizers.members_of(name_of(path), optimizers, binder.modules.by_name())
+    views = list(map(OptimizerView, optimizers))
+    members = torch_optimizers.members_of(name_of(path), views, binder.modules.by_name())
     binding = _OptimizerBinding(binder, path)
     states, groups = _by_parameter(stored, members)
     if type(groups) is RankValues:
         groups = binder.own(groups, (*path, "param_groups"), False)
     for member in members:
         binding.add(member, _find(states, member), _find(groups, member))
+    if len(views) == 1 and binding.is_regrouped():
+        binder.problems.regrouped.append(name_of(path))
     extras = [
-        (
-            optimizer,
-            binder.bind(
-                torch_optimizers.extra_state(optimizer), extra, (*path, "extra", index), loose=True
-            ),
-        )
-        for index, optimizer in enumerate(optimizers)
-        if (extra := lookup(lookup(stored, "extra"), index)) is not ABSENT
+        constant(view.extra)
+        if (extra := lookup(lookup(stored, "extra"), index)) is ABSENT
+        else binder.bind(view.extra, extra, (*path, "extra", index), loose=True)
+        for index, view in enumerate(views)
     ]
 
     def finish() -> None:
-        for optimizer, extra in extras:
-            torch_optimizers.load_extra_state(optimizer, extra())
         binding.finish()
+        for view, extra in zip(views, extras, strict=True):
+            view.apply(extra())
 
     return finish
 
@@ -112,6 +84,11 @@ class _OptimizerBinding:
         self._fields: dict[int, tuple[Member, dict[Any, Finish]]] = {}
         self._tensors: dict[tuple[int, Any], torch.Tensor] = {}
         self._disagreeing: set[int] = set()
+        self._saved_order: dict[int, Any] = {}
+
+    def is_regrouped(self) -> bool:
+        order = list(self._saved_order.values())
+        return None not in order and order != sorted(order)
 
     def add(self, member: Member, fields: Any, settings: Any) -> None:
         binder, name = self._binder, member.parameter.names[0]
@@ -145,6 +122,15 @@ class _OptimizerBinding:
             self._binder.misfit(where, stored, "a dict")
             return
         settings = read_now({key: value for key, value in stored.items() if key not in MEMBERSHIP})
+        if "initial_lr" in settings:  # so there is a scheduler
+            self._saved_order.setdefault(member.group_index, stored.get(GROUP_INDEX))
+        lacking = member.optimizer.essential_settings - settings.keys()
+        is_first = id(member.group) not in self._settings
+        if lacking and is_first and self._binder.selection.covers(name_of(where)):
+            self._binder.problems.misfits.append(
+                f"{name_of(self._path)!r} was saved by another kind of optimizer, which has no "
+                f"{listing(sorted(lacking))}; leave it out with select="
+            )
         first, known = self._settings.setdefault(id(member.group), (member, settings))
         differing = [
             key

@@ -1,0 +1,60 @@
+"""A rows-to-columns load on 2 ranks, from MinIO behind a proxy that adds 30 ms to each request."""
+
+from functools import partial
+
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.device_mesh import init_device_mesh
+
+import zshard
+from benchmarks.measure import Result, in_turn, speedup
+from benchmarks.training import NAMES, time_load
+from benchmarks.workloads import Workload
+from tests import services
+from tests.proxy import Proxy
+from tests.ranks import run_ranks
+
+
+def _for_s3fs(port):
+    client = {"endpoint_url": f"http://127.0.0.1:{port}", "region_name": "us-east-1"}
+    return {"key": services.KEY, "secret": services.SECRET, "client_kwargs": client}
+
+
+def _loads(rank, name, direct, slow):
+    mesh, url = init_device_mesh("cpu", (2,)), f"s3://{services.BUCKET}/{name}"
+    rows, columns = Workload(name, mesh, 0, filled=True), Workload(name, mesh, 1, filled=False)
+    for layout in ("plain", "packed"):
+        zshard.save_sharded(
+            f"{url}/{layout}",
+            rows.state,
+            layout=layout,
+            storage_options=services.s3_options(direct),
+        )
+    dcp.save(
+        rows.state, storage_writer=FsspecWriter(f"{url}/dcp", sync_files=False, **_for_s3fs(direct))
+    )
+    ours = partial(
+        zshard.load_sharded, state=columns.state, storage_options=services.s3_options(slow)
+    )
+    loaders = {
+        "plain": partial(ours, f"{url}/plain"),
+        "packed": partial(ours, f"{url}/packed"),
+        "DCP": lambda: dcp.load(
+            columns.state, storage_reader=FsspecReader(f"{url}/dcp", **_for_s3fs(slow))
+        ),
+    }
+    return in_turn(
+        {key: partial(time_load, columns, load) for key, load in loaders.items()}, rounds=3
+    )
+
+
+def run(folder):
+    if services.find_minio() is None:
+        yield Result("S3", "skipped, since there is no minio server; run 'make tools'")
+        return
+    with services.minio(folder) as port, Proxy(port, latency=0.03) as proxy:
+        for name in NAMES:
+            times = run_ranks(2, _loads, name, port, proxy.port)[0]
+            for layout in ("plain", "packed"):
+                pair = {key: times[key] for key in (layout, "DCP")}
+                yield speedup(f"{name}: rows to columns from S3, {layout}", pair, "DCP", 3, layout)

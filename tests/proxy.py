@@ -1,0 +1,79 @@
+"""A loopback proxy that delays each HTTP request, and spoils some."""
+
+import random
+import socket
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+_ERROR = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+# "refused" never reaches the server. "lost" does its work, and then reports an error.
+FAULTS = ("refused", "lost", "cut in the head", "cut in the body")
+
+
+class Proxy:
+    def __init__(self, upstream, latency=0.03, fault_rate=0.0):
+        self._upstream, self._latency, self.fault_rate = upstream, latency, fault_rate
+        self._random = random.Random(0)
+        self._server = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self.port = self._server.getsockname()[1]
+        self.faults = Counter()
+        self.requests = []
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        _close(self._server)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._server.accept()
+                server = socket.create_connection(("127.0.0.1", self._upstream))
+                exchange = {"answered": True, "fault": None}
+                for end, relay in ((client, self._requests), (server, self._replies)):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(
+                        target=self._run, args=(relay, client, server, exchange), daemon=True
+                    ).start()
+
+    def _run(self, relay, client, server, exchange):
+        with suppress(OSError):
+            relay(client, server, exchange)
+        _close(client)
+        _close(server)
+
+    def _requests(self, client, server, exchange):
+        while data := client.recv(1 << 18):
+            if exchange["answered"]:
+                spoil = self._random.random() < self.fault_rate
+                exchange.update(
+                    answered=False, fault=self._random.choice(FAULTS) if spoil else None
+                )
+                self.faults[exchange["fault"]] += 1
+                self.requests.append(data[:300].partition(b"\r\n")[0].decode(errors="replace"))
+                time.sleep(self._latency)
+                if exchange["fault"] == "refused":
+                    return client.sendall(_ERROR)
+            server.sendall(data)
+        return None
+
+    def _replies(self, client, server, exchange):
+        buffer = memoryview(bytearray(1 << 20))
+        while data := buffer[: server.recv_into(buffer)]:
+            exchange["answered"] = True
+            if fault := exchange["fault"]:
+                head = bytes(data).find(b"\r\n\r\n") + 4
+                cut = head // 2 if fault == "cut in the head" else (head + len(data)) // 2
+                return client.sendall(_ERROR if fault == "lost" else data[:cut])
+            client.sendall(data)
+        return None
+
+
+def _close(end):
+    with suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)
+    end.close()

@@ -1,0 +1,146 @@
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+
+import zshard
+from tests.support import flip_bit, in_shards
+from zshard.cli.main import main
+from zshard.cli.sharding_file import read_sharding
+
+TOML = """# gate and up are fused
+[mesh]
+dp = 2
+tp = 2
+
+[rules]
+"*fused" = [{ fused = "tp", sizes = [4, 4] }]
+"*w" = ["none", ["tp", "dp"]]
+"""
+JSON = """{"mesh": {"dp": 2, "tp": 2},
+"rules": {"*fused": [{"fused": "tp", "sizes": [4, 4]}], "*w": [null, ["tp", "dp"]]}}"""
+EXPECTED = zshard.Sharding(
+    {"dp": 2, "tp": 2}, {"*fused": [zshard.Fused("tp", [4, 4])], "*w": [None, ["tp", "dp"]]}
+)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = {"w": in_shards(np.ones((4, 8), "f4"), [2]), "fused": np.arange(8.0)}
+    zshard.save_sharded(
+        "a", {"model": model, "step": 3}, attrs={"loss": float("inf"), "[red]": "\x1b[2J"}
+    )
+    Path("tp.toml").write_text(TOML)
+
+    def run(command, code=0):
+        assert main(command.split()) == code
+        out, err = capsys.readouterr()
+        assert (out + err).replace("\n", "").isprintable()
+        return json.loads(out, parse_constant=pytest.fail) if "--json" in command else out + err
+
+    return run
+
+
+def test_inspect(run):
+    assert "model/w      1        4 × 8  float32  2 × 1   128 B" in run("inspect a")
+    assert r"attrs['[red]']  '\x1b[2J'" in run("inspect a --all")
+    report = run("inspect a --json")
+    assert report["tensors"]["model/w"] == {
+        "shape": [4, 8],
+        "dtype": "float32",
+        "chunks": [[2, 2], [8]],
+        "bytes": 128,
+    }
+    assert (report["values"], report["attrs"]["loss"]) == ({"step": 3}, "inf")
+
+
+def test_plan(run):
+    report = run("plan a --sharding tp.toml --rank 1 --json")
+    assert (report["bytes_needed"], report["rules"]) == (
+        64,
+        {"model/w": "*w", "model/fused": "*fused"},
+    )
+    assert "zshard: warning: rules that apply to no tensor" in run(
+        "plan a --sharding tp.toml --select *w"
+    )
+
+
+def test_jobs_and_their_exit_codes(run, where):
+    flag = f" --scheduler {where['client'].scheduler.address}" if where else ""
+    assert "Wrote" in run("reshard a b --sharding tp.toml --compression lz4 --layout packed" + flag)
+    assert zshard.open("b")["model/w"].chunks == ((4,), (2, 2, 2, 2))
+    assert run("diff a b --json" + flag)["equal"]
+    run("export b hf --select model --rename model/= --dtype bf16 --file tp.toml" + flag)
+    assert Path("hf/tp.toml").read_text() == TOML
+    assert "float32 → bfloat16" in run("diff a hf --select model --rename model/=" + flag, 1)
+    assert run("verify a --json" + flag)["ok"]
+    flip_bit(Path("a/model/w/c.1.0"), 0)
+    assert list(run("verify a --json" + flag, 1)["damaged"]) == ["model/w"]
+    assert "c.1.0" in run("reshard a c" + flag, 3)
+
+
+def test_bad_requests(run):
+    assert "no checkpoint" in run("inspect nowhere", 2)
+    assert "--overwrite" in run("reshard a a", 2)
+    assert "cannot read the sharding file" in run("plan a --sharding none.toml", 2)
+    Path("a/zarr.json").write_text("{")
+    assert "is damaged" in run("verify a", 1)
+    with dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}), socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        assert "cannot reach" in run(
+            f"verify a --scheduler 127.0.0.1:{unheard.getsockname()[1]}", 3
+        )
+
+
+def test_the_installed_command(run):
+    done = subprocess.run(
+        [Path(sys.executable).with_name("zshard"), "verify", "a"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "No damage found")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TOML.encode(),
+        JSON.encode(),
+        TOML.replace("\n", "\r\n").encode("utf-8-sig"),
+        TOML.encode("utf-16"),
+        TOML.replace("are fused", "é").encode("cp1252"),
+        TOML.replace('"tp"', "\u201ctp\u201d").replace(" = ", "\u00a0= ").encode(),
+        TOML.replace("[mesh]", "[Mesh]")
+        .replace("dp = 2", 'dp = "2"')
+        .replace("tp = 2", "tp = 2.0")
+        .encode(),
+        TOML.replace('"none"', '""').replace("[{", "{").replace("}]", "}").encode(),
+        ("// mine\n" + JSON.replace("]]}", "],], /* last */}")).encode("utf-16-le"),
+    ],
+)
+def test_sharding_files_as_people_save_them(tmp_path, data):
+    (tmp_path / "file").write_bytes(data)
+    assert repr(read_sharding(str(tmp_path / "file"))) == repr(EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "expected 'mesh' and 'rules', found nothing"),
+        (TOML.replace("[rules]", "[rule]"), "found 'mesh', 'rule'"),
+        (TOML.replace('"*w"', "*w"), "line 8.*need quotes"),
+        (TOML.replace('"*w"', "head.weight"), 'in quotes: "head.weight"'),
+        (TOML.replace("tp = 2", "tp = 2.5"), "sizes of 1 or more"),
+        (TOML.replace('"dp"]', '"DP"]'), "names axis 'DP'"),
+        (JSON.replace('"*w"', '"*fused"'), "given twice"),
+        (JSON[:-1], "invalid JSON.*line 2"),
+    ],
+)
+def test_bad_sharding_files_name_the_cause(tmp_path, text, message):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(zshard.ShardingError, match=message):
+        read_sharding(str(tmp_path / "file"))
