@@ -1,6 +1,6 @@
 """A reader written from docs/format.md alone. It imports nothing from zshard.
 
-It reads the tree's structure and its arrays, as raw elements, and leaves other tagged values as JSON.
+It reads dicts, lists and arrays, as raw elements, and leaves other tagged values as JSON.
 """
 
 import itertools

@@ -82,7 +82,8 @@ def write(*args, write=os.write):
     threading.main_thread().join()
     return write(*args)
 os.write = write
-zshard.save_sharded_async(sys.argv[1], {str(n): numpy.ones(1 << 21) for n in range(8)}, compression="lz4")
+state = {str(n): numpy.ones(1 << 21) for n in range(8)}
+zshard.save_sharded_async(sys.argv[1], state, compression="lz4")
 """
 
 

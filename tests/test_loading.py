@@ -134,7 +134,8 @@ def test_one_error_lists_every_problem_and_nothing_is_touched(path):
     with pytest.raises(MismatchError) as caught:
         zshard.load_sharded(path, state)
     for expected in (
-        "'model/layers.0.up.weight' is stored as a tensor of shape (14, 10), not as a tensor of shape (15, 10)",
+        "'model/layers.0.up.weight' is stored as a tensor of shape (14, 10), not as",
+        "a tensor of shape (15, 10)",
         "'model/layers.1.gate.weight' is not in the checkpoint",
         "'stpe' is not in the checkpoint (nearest: 'step')",
         "'model/layers.0.up.bias' is stored, but the module lacks it",

@@ -19,9 +19,9 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = _CELL
 _STYLE = (
     "<style>.zshard{font-size:13px;line-height:1.45}"
-    ".zshard table{border-collapse:collapse;margin:6px 0 0;table-layout:auto;width:auto}"
-    ".zshard th,.zshard td{padding:2px 14px 2px 0!important;text-align:left!important;vertical-align:top;"
-    "background:none}.zshard tr{background:none!important}"
+    ".zshard table{border-collapse:collapse;margin:6px 0 0;width:auto;font:inherit}"
+    ".zshard th,.zshard td{padding:2px 14px 2px 0!important;text-align:left!important}"
+    ".zshard tr{background:none!important}"
     ".zshard thead th{border-bottom:1px solid #8888}"
     ".zshard .facts td:first-child{opacity:.7}"
     ".zshard .rows{max-height:26em;overflow:auto}"
@@ -110,11 +110,13 @@ class View:
         facts = "".join(
             tag("td", (printable(key, _CELL), printable(value, _CELL))) for key, value in self.facts
         )
-        table = f"<thead>{tag('th', self.header)}</thead><tbody>{''.join(tag('td', row) for row in cells)}</tbody>"
+        rows = "".join(tag("td", row) for row in cells)
+        table = f"<thead>{tag('th', self.header)}</thead><tbody>{rows}</tbody>"
         return (
             # The classes after the first keep Jupyter from reading $...$ in a name as mathematics.
             f'<div class="zshard tex2jax_ignore mathjax_ignore">{_STYLE}'
-            f'<strong>{html.escape(printable(self.title))}</strong><table class="facts">{facts}</table>'
+            f"<strong>{html.escape(printable(self.title))}</strong>"
+            f'<table class="facts">{facts}</table>'
             + (f'<div class="rows"><table>{table}</table>{rest}</div>' if cells else "")
             + "</div>"
         )

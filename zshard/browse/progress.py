@@ -18,7 +18,8 @@ Progress: TypeAlias = bool | Callable[[int, int], object] | None
 def check_progress(progress: object) -> None:
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise UnsupportedValueError(
-            f"progress= takes True, False, or a function of bytes done and bytes in all, not {progress!r}"
+            "progress= takes True, False, or a function of bytes done and bytes in all, "
+            f"not {progress!r}"
         )
 
 

@@ -29,8 +29,8 @@ def to_group(arrays: dict[str, tuple[Path, Array]]) -> zarr.Group:
     uneven = [name for name, (path, _) in arrays.items() if not stored[path].record.form.regular]
     if uneven and not zarr.config.get("array.rectilinear_chunks", False):
         raise UnsupportedValueError(
-            f"zarr {zarr.__version__} cannot read the rectilinear chunk grids of {listing(uneven)}. "
-            "That takes zarr 3.2 or later, with zarr.config.set({'array.rectilinear_chunks': True}). "
+            f"zarr {zarr.__version__} cannot read the rectilinear grids of {listing(uneven)}. That "
+            "takes zarr 3.2 or later, with zarr.config.set({'array.rectilinear_chunks': True}). "
             "Or leave them out with select=, use to_dask(), or reshard to an even sharding"
         )
     zarr_dtypes.register()

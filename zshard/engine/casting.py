@@ -25,7 +25,7 @@ def widened(data: NDArray, dtype: DType) -> NDArray:
 
 
 def cast(name: str, data: NDArray, source: DType, out: NDArray, target: DType) -> None:
-    """Cast between carrier arrays. Floats may round; nothing may overflow, nor an integer change."""
+    """Cast between carrier arrays. Floats may round, but not overflow; integers stay exact."""
     for box in Box.whole(data.shape).split(_ELEMENTS):
         with np.errstate(all="ignore"):
             before = widened(data[box.slices], source)

@@ -45,7 +45,7 @@ class RankValues(Mapping[int, Any]):
         return RankValues(self._runs, lambda rank: function(self._read(rank)))
 
     def __repr__(self) -> str:
-        return f"<a value for each of {len(self):,} ranks>"
+        return f"<a value for each rank: {len(self):,}>"
 
 
 @dataclass(frozen=True)

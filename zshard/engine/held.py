@@ -63,7 +63,7 @@ class Held:
         found = {held.dtype for _, held in shards if held.dtype is not None}
         if len(found) > 1:
             raise MismatchError(
-                f"the shards of {name!r} have several dtypes: {listing(sorted(d.name for d in found))}"
+                f"the shards of {name!r} differ in dtype: {listing(d.name for d in found)}"
             )
         pieces = [p._replace(box=p.box.shift(at)) for at, held in shards for p in held.pieces]
         memory = (shape, *((at, held.memory) for at, held in shards)) if pieces else identity

@@ -55,7 +55,7 @@ def plan_reads(requests: Sequence[Request]) -> list[Job[None]]:
 
 
 def read(requests: Sequence[Request], advance: Advance = ignore, *, in_task: bool = False) -> None:
-    """Fill every sink, on this process's threads, or on this one alone `in_task` of another graph."""
+    """Fill every sink, on a pool of threads, or on this one when `in_task` of another graph."""
     threads = max((request.array.store.read_threads for request in requests), default=0)
     run("read", plan_reads(requests), threads=0 if in_task else threads, advance=advance)
 

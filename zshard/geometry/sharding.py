@@ -131,7 +131,8 @@ class Assignment:
         if idle := [pattern for pattern in sharding._cuts if pattern not in winners]:
             warn(
                 f"rules that apply to no tensor: {listing(idle)}. A pattern must match a whole "
-                f"name, such as {listing(list(shapes)[:2] or ['model/w'])}, and the first rule that fits wins"
+                f"name, such as {listing(list(shapes)[:2] or ['model/w'])}, and the first rule "
+                "that fits wins"
             )
 
     def coordinate(self, rank: int) -> Shape:

@@ -189,7 +189,8 @@ def _header(tensors: Tensors) -> bytes:
         shape, packed = list(tensor.array.shape), tensor.dtype.name == safetensors.PACKED_FLOAT4
         if name in header or tensor.dtype.name not in _CODES or (packed and not shape):
             raise UnsupportedValueError(
-                f"safetensors cannot hold {name!r}, of dtype {tensor.dtype.name}; leave it out with select="
+                f"safetensors cannot hold {name!r}, of dtype {tensor.dtype.name}; "
+                "leave it out with select="
             )
         if packed:
             shape[-1] *= 2

@@ -1,7 +1,7 @@
 """Optimizers by parameter name, read and written directly.
 
-Unless an optimizer has its own, torch's methods will not do: `state_dict` numbers the parameters, and `load_state_dict` casts
-moments to the parameter's dtype.
+torch's own methods will not do: `state_dict` numbers the parameters, and `load_state_dict` casts
+moments to the parameter's dtype. Only an optimizer that overrides them goes through them.
 """
 
 from __future__ import annotations

@@ -49,7 +49,7 @@ def _open_foreign(store: Store) -> Contents | None:
         return Contents(store, kind, _nested(tree) if kind == "safetensors" else tree, attrs)
     if any(name.startswith(BOOKKEEPING) for name in files) and hub_folder.INDEX not in files:
         raise CheckpointNotFoundError(
-            f"{store.where()} holds only a save that is under way, or that crashed or is being deleted"
+            f"{store.where()} holds only a save that is under way, crashed, or half deleted"
         )
     if dcp_folder.INDEX in files:
         return Contents(store, "DCP", dcp_folder.read_folder(store), text_keys=True)

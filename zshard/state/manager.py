@@ -135,8 +135,8 @@ class CheckpointManager:
             steps = [step for step in folders if step == saved or self._is_committed(step)]
             if later := [step for step in steps if step > saved]:
                 warn(
-                    f"saved step {saved}, but later steps exist: {listing(later)}. They are kept, and "
-                    f"latest() gives {later[-1]}; delete them if the run was rolled back"
+                    f"saved step {saved}, but later steps exist: {listing(later)}. They are kept, "
+                    f"and latest() gives {later[-1]}; delete them if the run was rolled back"
                 )
             earlier = [step for step in steps if step <= saved]
             for step in earlier[: -self._keep_last] if self._keep_last else ():
@@ -151,7 +151,8 @@ class CheckpointManager:
         with _only_warning(f"could not delete step {step}"):
             if kept := commit.delete(target, CHECKPOINT):
                 warn(
-                    f"deleted step {step}, but left files that zshard did not write: {listing(kept)}"
+                    f"deleted step {step}, but left files that zshard did not write: "
+                    f"{listing(kept)}"
                 )
 
 

@@ -62,7 +62,8 @@ class Save:
         if orders.disagreements:
             warn(
                 f"{listing(orders.disagreements)} differ between ranks, so each rank's copy is "
-                "kept. Say so with zshard.PerRank, or use zshard.Sharded if they are parts of one tensor"
+                "kept. Say so with zshard.PerRank, or use zshard.Sharded if they are parts of "
+                "one tensor"
             )
         share = Share(orders, outline.find, team.rank, team.members[team.rank])
         with reporting(team.rank == 0 and self.progress, "save", share.nbytes) as report:

@@ -86,8 +86,8 @@ class LocalStore(Store):
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
-        except FileExistsError:
-            raise
+        except (FileExistsError, FileNotFoundError):  # a rival has won, or has already tidied up
+            raise FileExistsError(path) from None
         except OSError as error:
             raise failure("create", path, error) from error
         finally:

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import obstore
@@ -144,7 +144,7 @@ class ObjectStore(Store):
             # `with` block, since closing after a failure would publish part of the object.
             file = obstore.open_writer(client, path, buffer_size=part, max_concurrency=2)
             for piece in produce():
-                file.write(piece)
+                file.write(bytes(piece))  # it keeps what it is given, and our buffer is reused
             file.close()
 
         self._call("write", key, upload)
@@ -154,8 +154,10 @@ class ObjectStore(Store):
             self._call("create", key, lambda to, at: obstore.put(to, at, data, mode="create"))
         except FileExistsError:
             # A retried request can collide with its own success.
-            if self._call("read", key, lambda at, path: obstore.get(at, path).bytes()) != data:
-                raise
+            with suppress(FileNotFoundError):
+                if self._call("read", key, lambda at, path: obstore.get(at, path).bytes()) == data:
+                    return
+            raise
 
     def files(self) -> Iterator[str]:
         listed = self._call("list", "", lambda at, path: obstore.list(at, path or None).collect())
