@@ -81,22 +81,22 @@ class Reader:
                 for along, n in zip(grid, position, strict=True)
             ]
             scope = body.get("rank", -1) + 1
-            data = self.stored(folder, form, position, scope, number)
+            data = self.stored(body, folder, form, position, number)
             self.chunk(data, form, scope, number, padded[(*box, ...)])
             number += 1
         return padded[(*map(slice, form["shape"]), ...)]
 
-    def stored(self, folder, form, position, scope, number):
+    def stored(self, body, folder, form, position, number):
         if self.manifest["layout"] == "plain":
             name = ".".join(["c", *map(str, position)])
             names = [name, f"{name}.sum"] if form["tile"] is None else [name]
             return b"".join((self.root / folder / each).read_bytes() for each in names)
-        if scope:
-            number += (
-                chunk_count(self.manifest, self.manifest["arrays"])
-                + (scope - 1) * self.manifest["rank_slots"]
-            )
-        entry = (self.private / "table").read_bytes()[28 * number :][:28]
+        table = (
+            bytes.fromhex(body["table"])
+            if "rank" in body
+            else (self.private / "table").read_bytes()
+        )
+        entry = table[28 * number :][:28]
         pack, offset, size = struct.unpack("<QQQ", unsealed(entry))
         return (self.private / f"pack.{pack:016x}").read_bytes()[offset : offset + size]
 

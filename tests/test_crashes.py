@@ -201,6 +201,7 @@ def test_a_file_system_with_no_renames_links_or_locks(tmp_path, monkeypatch):
 def test_everything_is_synced_before_the_commit_and_the_commit_before_any_deletion(
     tmp_path, monkeypatch, kind, quirk, layout, _
 ):
+    monkeypatch.setattr(claim, "PULSE_SECONDS", 1000)  # its writes are no part of the order
     scenario = kind(Place(str(tmp_path / "new/parents"), None), layout)
     scenario.prepare()
     target = f"{scenario.place.url}/{NEW if issubclass(kind, Retention) else 'ckpt'}"

@@ -132,3 +132,22 @@ def check(path, expected):
             found, {first: {second: expected[first][second]} if second else expected[first]}
         )
     return "some damage" if damaged else "harmless"
+
+
+def test_to_zarr_checks_tiles_against_the_footer_too(path):
+    save(path, 1)
+    data, size = (file := path / "model/w/c.0.0").read_bytes(), 51 * 256 + 4
+    file.write_bytes(data[size : 2 * size] + data[:size] + data[2 * size :])
+    with pytest.raises(CorruptCheckpointError, match="c.0.0.*tile 0 fails"):
+        zshard.open(path).to_zarr(select="model/w")["model/w"][:]
+
+
+@pytest.mark.parametrize(
+    "name", ["lost+found/x", "_zshard.notes.txt", "model/w/c.7.7", "own/zarr.json"]
+)
+def test_files_that_only_look_like_ours_stop_an_overwrite(path, name):
+    save(path, 1)
+    (path / name).parent.mkdir(exist_ok=True)
+    (path / name).write_text("mine")
+    with pytest.raises(zshard.CheckpointExistsError, match="did not write"):
+        save(path, 2, overwrite=True)

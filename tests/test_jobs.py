@@ -240,3 +240,27 @@ def test_diff_says_what_differs_and_by_how_much(tmp_path, where):
     assert zshard.diff(tmp_path / "1", tmp_path / "2", select=["nan", "lr"]).equal
     assert zshard.diff(tmp_path / "1", tmp_path / "2", select="a", rename={"a": "b"}).equal
     assert zshard.diff(tmp_path / "1", tmp_path / "2", select="b").only_in_second == ["b"]
+
+
+def test_diff_at_the_ends_of_the_range(tmp_path):
+    for name, step in (("1", 0), ("2", 1)):
+        state = {"n": np.array([2**60 + step, -step]), "x": np.array([1e200 * (step + 1)])}
+        zshard.save_sharded(tmp_path / name, state)
+    found = zshard.diff(tmp_path / "1", tmp_path / "2").differences
+    assert (found["n"].max_abs, found["x"].relative) == (1, 1)
+
+
+def test_mistakes_that_would_ship_the_wrong_files_or_names(tmp_path, path, monkeypatch, client):
+    zshard.save_sharded(path, {"model": {"w": np.ones(1)}})
+    with pytest.raises(MismatchError, match="end the prefix with '/'"):
+        zshard.export(path, tmp_path / "hf", rename={"model": ""})
+    monkeypatch.chdir(tmp_path)
+    for folder in (tmp_path, path):
+        (folder / "config.json").write_text(folder.name)
+    with pytest.raises(MismatchError, match="differs between the working folder and the source"):
+        zshard.export(path, tmp_path / "hf", files=["config.json"])
+    persisted = {"w": client.persist(da.ones(4, chunks=2) * 2)}
+    with pytest.raises(zshard.UnsupportedValueError, match="pass client="):
+        zshard.save_sharded(tmp_path / "new", persisted)
+    zshard.save_sharded(tmp_path / "new", persisted, client=client)
+    assert zshard.open(tmp_path / "new")["w"][:].tolist() == [2] * 4

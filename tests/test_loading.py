@@ -313,7 +313,7 @@ def test_wrong_paths_say_what_is_there(tmp_path):
     assert os.listdir(tmp_path / "run") == ["100"]
     with pytest.raises(KeyError, match="nearest: 'w'"):
         zshard.open(tmp_path / "run/100")["model/w"]
-    with pytest.raises(zshard.UnsupportedValueError, match="first argument must be a path"):
+    with pytest.raises(zshard.UnsupportedValueError, match="expected a path"):
         zshard.save_sharded({"w": 1}, "run")
 
 

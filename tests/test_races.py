@@ -2,6 +2,8 @@
 
 import os
 import threading
+import time
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +16,8 @@ from tests import faults
 from tests.ranks import run_ranks
 from tests.support import Place, in_shards
 from zshard import CheckpointExistsError, CorruptCheckpointError
-from zshard.storage import claim
+from zshard.storage import claim, posix
+from zshard.storage.local import LocalStore
 
 
 def state(version):
@@ -130,3 +133,99 @@ def test_a_writer_that_outlives_its_claim_cannot_commit_or_pass_for_its_successo
     else:
         with pytest.raises(CorruptCheckpointError, match="another save"):
             version_at(place / "target")
+
+
+def crash_while_saving(place, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(claim.ClaimedCommit, "commit", lambda *_: 1 / 0)
+        patch.setattr(claim.ClaimedCommit, "abort", lambda self, **_: self._claim.stop())
+        if place.options is None:
+            os.makedirs(place.url)
+        with pytest.raises(ZeroDivisionError):
+            place.save(state(1))
+
+
+@pytest.mark.usefixtures("quick_claims")
+def test_cleaning_up_after_a_crash_spares_what_others_put_there(place, monkeypatch):
+    crash_while_saving(place / "1", monkeypatch)
+    (place / "1/ema").save(state(5))
+    with pytest.raises(CheckpointExistsError, match="did not write.*ema/"):
+        (place / "1").save(state(2))
+    runs = place.manager()
+    for step in (2, 3):
+        runs.save(step, {})
+        time.sleep(claim.DEAD_SECONDS)
+    assert version_at(place / "1/ema") == 5
+    assert {key.partition("/")[0] for key in (place / "1").files()} == {"ema"}
+
+
+@pytest.mark.parametrize("stalls_in", ["abort", "commit"])
+def test_a_job_that_stalls_just_after_checking_its_claim_harms_no_packed_successor(
+    place, monkeypatch, stalls_in
+):
+    monkeypatch.setattr(claim, "PULSE_SECONDS", 1000)
+    target, is_held = place / "target", claim.Claim.is_held
+    if place.options is None:
+        os.makedirs(target.url)
+
+    def stall_once(self):
+        held = is_held(self)
+        monkeypatch.setattr(claim.Claim, "is_held", is_held)
+        monkeypatch.setattr(claim, "DEAD_SECONDS", 0)
+        monkeypatch.setattr(claim, "PULSE_SECONDS", 0.02)
+        target.save(state(2), layout="packed")
+        return held
+
+    monkeypatch.setattr(claim.Claim, "is_held", stall_once)
+    progress = (lambda *_: 1 / 0) if stalls_in == "abort" else None
+    with pytest.raises((ZeroDivisionError, CheckpointExistsError)):
+        target.save(state(1), layout="packed", progress=progress)
+    assert version_at(target) == 2
+
+
+def test_an_overwrite_just_after_a_commit_in_place_survives(path, monkeypatch):
+    path.mkdir()
+    place, create = Place(str(path), None), LocalStore.create
+
+    def create_then_be_overwritten(self, key, data):
+        create(self, key, data)
+        if key == "zarr.json":
+            place.save(state(2), overwrite=True)
+
+    monkeypatch.setattr(LocalStore, "create", create_then_be_overwritten)
+    with pytest.raises(CheckpointExistsError):
+        place.save(state(1))
+    assert version_at(place) == 2
+
+
+@pytest.mark.parametrize("verb", ["overwrite", "retention"])
+def test_a_file_written_at_the_last_moment_is_not_deleted(tmp_path, monkeypatch, verb):
+    runs = zshard.CheckpointManager(tmp_path, keep_last=1)
+    runs.save(1, state(1))
+
+    def evaluator(name, *paths):
+        if name == "exchange" or (name, paths[0]) == ("rename", runs.path(1)):
+            (tmp_path / "1/eval.json").write_text("{}")
+
+    faults.watch(monkeypatch.setattr, evaluator)
+    with warnings.catch_warnings(action="ignore"):
+        runs.save(1 if verb == "overwrite" else 2, state(2), overwrite=True)
+    assert (tmp_path / "1/eval.json").exists()
+    assert runs.load()["w0"][0] == 2
+
+
+def test_the_old_checkpoint_outlives_files_put_in_its_place_after_a_crash(tmp_path, path):
+    zshard.save_sharded(path, state(1))
+    path.rename(tmp_path / f".{path.name}.zshard-old")  # as between an overwrite's two renames
+    path.mkdir()
+    (path / "config.json").write_text("{}")
+    with pytest.raises(CheckpointExistsError, match="crashed overwrite"):
+        zshard.save_sharded(path, state(2), overwrite=True)
+    assert version_at(Place(str(path), None)) == 1
+
+
+def test_someone_elses_lock_on_the_folder_does_not_hang_a_save(tmp_path, path, monkeypatch):
+    monkeypatch.setattr(posix, "_LOCK_SECONDS", 0.01)
+    with posix.folder_lock(str(tmp_path)):
+        zshard.save_sharded(path, state(1))
+    assert version_at(Place(str(path), None)) == 1

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import pickle
+import warnings
 from collections import Counter
 
 import ml_dtypes
@@ -252,3 +253,39 @@ def test_a_copy_without_its_manifest_is_not_mistaken_for_foreign_zarr(path):
     zarr.open(path)  # which makes a new, bare root
     with pytest.raises(CheckpointNotFoundError, match="lacks its manifest"):
         zshard.open(path)
+
+
+@pytest.mark.parametrize("source", ["safetensors file", "torch.save", "DCP"])
+def test_a_file_that_is_replaced_after_opening_is_not_read_at_its_old_offsets(path, source):
+    WRITERS[source]({"w": torch.ones(4)}, path)
+    checkpoint = zshard.open(path)
+    with warnings.catch_warnings(action="ignore"):
+        WRITERS[source]({"a": torch.zeros(4), "w": torch.ones(4)}, path)
+    with pytest.raises(CorruptCheckpointError, match="changed since it was opened"):
+        checkpoint["w"][:]
+
+
+def test_a_stray_file_is_not_taken_for_the_model(tmp_path):
+    save_zarr({"w": torch.ones(1)}, tmp_path / "zarr")
+    (tmp_path / "hub").mkdir()
+    torch.save({"w": torch.ones(1)}, tmp_path / "hub/pytorch_model.bin")
+    for folder in ("zarr", "hub"):
+        save_file({"lora": torch.ones(1)}, tmp_path / folder / "adapter_model.safetensors")
+        assert list(zshard.open(tmp_path / folder)) == ["w"]
+
+
+@pytest.mark.parametrize("source", ["torch.save", "DCP"])
+def test_an_unreadable_value_spoils_nothing_else(tmp_path, path, source):
+    harmless = {"version": torch.__version__, "span": range(3), "dtype": np.dtype("f2")}
+    WRITERS[source]({"w": torch.ones(2), "cfg": torch.nn.functional.relu, **harmless}, path)
+    assert_same(
+        zshard.load_sharded(path, select=list(harmless)),
+        {**harmless, "version": str(torch.__version__)},
+    )
+    assert zshard.diff(path, path, select="*w").equal
+    report = zshard.open(path).verify()
+    assert (report.ok, sorted(report.unchecked)) == (True, ["cfg", "w"])
+    with pytest.warns(zshard.ZshardWarning, match="cannot read 'cfg'"):
+        zshard.export(path, tmp_path / "hf")
+    with pytest.raises(UnsupportedValueError, match="relu.*select="):
+        zshard.reshard(path, tmp_path / "ours")

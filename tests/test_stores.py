@@ -230,9 +230,10 @@ def test_secrets_appear_nowhere(s3, s3_port, caplog):
         for place, message in (
             (
                 Place(s3.url, {**s3.options, "secret_access_key": services.SECRET + "x"}),
-                "403|Signature",
+                "Signature",
             ),
             (Place(s3.url, {**s3.options, "access_key_id": services.KEY + "x"}), "403|Access"),
+            (Place(s3.url, {**s3.options, "access_key_id": "a\nb"}), "cannot"),
             (Place("s3://no-such-bucket/x", s3.options), "bucket"),
             (Place(s3.url, {**services.s3_options(broken.port), **hasty}), "cannot"),
             (Place(s3.url, {**s3.options, "secrett": services.SECRET}), "secrett"),
@@ -273,7 +274,7 @@ def test_a_forked_child_gets_an_error_and_does_not_hang(s3):
         ("ftp://host/x", "cannot use ftp://"),
         ("s3:/bucket/x", "pathlib"),
         ("s3://bucket/../x", "plain prefix"),
-        ("", "must be a path"),
+        ("", "expected a path"),
     ],
 )
 def test_bad_urls(url, message):

@@ -16,6 +16,7 @@ from zshard.engine.graph import Advance, Job, batched, run
 from zshard.errors import CorruptCheckpointError, StorageError, UnsupportedValueError
 from zshard.format import keys, limits
 from zshard.format import tree as trees
+from zshard.format.values import Unreadable
 from zshard.geometry.box import Shape
 from zshard.storage.store import Store
 
@@ -26,7 +27,7 @@ class VerifyReport(Shown):
 
     Attributes:
         damaged: Each damaged tensor or value by name, with what is wrong.
-        unchecked: Tensors that could be read, but whose format has no checksums that zshard checks.
+        unchecked: Names in other formats, which have no checksums that zshard checks.
         bytes_checked: The size of all the tensors that were read.
     """
 
@@ -44,7 +45,7 @@ class VerifyReport(Shown):
     def _view(self) -> View:
         facts = [("read", format_bytes(self.bytes_checked))]
         if self.unchecked:
-            facts.append(("unchecked", f"{count(len(self.unchecked), 'tensor')} with no checksums"))
+            facts.append(("unchecked", f"{count(len(self.unchecked), 'name')} with no checksums"))
         title = "No damage found" if self.ok else f"Damaged: {len(self.damaged):,}"
         return View(title, facts, ["name", "damage"], list(self.damaged.items()))
 
@@ -52,7 +53,8 @@ class VerifyReport(Shown):
 def verify(contents: Contents, client: Any, progress: Progress) -> VerifyReport:
     damaged: dict[str, str] = {}
     names: dict[Array, dict[str, None]] = {}
-    _gather(contents.tree, (), names, damaged)
+    unchecked: list[str] = []
+    _gather(contents.tree, (), names, damaged, unchecked)
     arrays, store = list(names), contents.store
     chunks = [(n, array, at) for n, array in enumerate(arrays) for at in array.grid.positions()]
     jobs: list[Job[Any]] = [
@@ -67,12 +69,16 @@ def verify(contents: Contents, client: Any, progress: Progress) -> VerifyReport:
     for subject, reason in (finding for batch in findings for finding in batch):
         for name in names[arrays[subject]] if isinstance(subject, int) else [subject]:
             damaged.setdefault(name, reason)
-    unchecked = [name for array in arrays if not array.has_checksums for name in names[array]]
+    unchecked += [name for array in arrays if not array.has_checksums for name in names[array]]
     return VerifyReport(damaged, [name for name in unchecked if name not in damaged], total)
 
 
 def _gather(
-    tree: Any, base: trees.Path, names: dict[Array, dict[str, None]], damaged: dict[str, str]
+    tree: Any,
+    base: trees.Path,
+    names: dict[Array, dict[str, None]],
+    damaged: dict[str, str],
+    unreadable: list[str],
 ) -> None:
     """Find every array, reading the values that are kept aside on the way."""
     found = list(trees.leaves(tree, base))
@@ -84,13 +90,14 @@ def _gather(
     ):
         if isinstance(leaf, Array):
             names.setdefault(leaf, {})[name] = None
+        unreadable += [name] if type(leaf) is Unreadable else []
         readers = [leaf.read] if type(leaf) is LargeValue else []
         readers += (
             [partial(leaf.__getitem__, rank) for rank in leaf] if type(leaf) is RankValues else []
         )
         for read in readers:
             try:
-                _gather(read(), path, names, damaged)
+                _gather(read(), path, names, damaged, unreadable)
             except (CorruptCheckpointError, UnsupportedValueError) as error:
                 damaged.setdefault(name, str(error))
 

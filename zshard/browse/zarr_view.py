@@ -58,16 +58,10 @@ class _View(Store):
 
     def _chunk(self, key: str) -> tuple[StoredArray, Shape] | None:
         folder, _, name = key.rpartition("/")
-        if (
-            folder not in self._arrays
-            or not keys.CHUNK.fullmatch(name)
-            or name.endswith(keys.FOOTER_SUFFIX)
-        ):
+        if (array := self._arrays.get(folder)) is None:
             return None
-        array, position = self._arrays[folder], tuple(map(int, name.split(".")[1:]))
-        counts = array.grid.counts
-        inside = len(position) == len(counts) and all(map(int.__lt__, position, counts))
-        return (array, position) if inside else None
+        position = keys.chunk_position(name, array.grid)
+        return None if position is None else (array, position)
 
     def _read(self, key: str, wanted: ByteRequest | None) -> bytes | None:
         if key in self._metadata:
@@ -78,10 +72,19 @@ class _View(Store):
         tiling = chunk.tiling_of(array.record.form, position)
         with array.open_chunk(position) as blob:
             # A missing or foreign chunk raises here, where zarr would return the fill value.
-            array.read_tail(blob, position, tiling)
+            places, sums = array.read_tail(blob, position, tiling)
             size = blob.size() if tiling.indexed else tiling.tile_bytes + chunk.CHECKSUM.size
             span = range(size)[_slice(wanted)]
-            return read_bytes(blob, span.start, len(span))
+            data = read_bytes(blob, span.start, len(span))
+            for tile, (start, length) in enumerate(zip(places[::2], places[1::2], strict=True)):
+                if span.start <= start and start + length <= span.stop:
+                    sealed = memoryview(data)[start - span.start :][:length]
+                    if (
+                        chunk.crc32c(chunk.unseal(sealed, f"tile {tile}"))
+                        != sums[(tile + 1) * tiling.blocks - 1]
+                    ):
+                        raise chunk.Damage(f"tile {tile} fails its checksum")
+        return data
 
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None

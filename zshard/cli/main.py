@@ -44,6 +44,13 @@ def _pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def _address(text: str) -> str:
+    # A Client that is given a malformed address blocks for a minute as it is cleaned up.
+    if not re.fullmatch(r"((tcp|tls|ws|wss|ucx)://)?[^/\s]+:\d{1,5}", text):
+        raise ArgumentTypeError("expected a host and a port, as in tcp://10.0.0.5:8786")
+    return text
+
+
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="zshard",
@@ -102,7 +109,12 @@ def _parser() -> ArgumentParser:
                 **pairs,
             )
         if job:
-            add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, not on threads")
+            add(
+                "--scheduler",
+                type=_address,
+                metavar="ADDRESS",
+                help="run on this Dask cluster, not on threads",
+            )
             add("--no-progress", action="store_true", help="show no bar, even on a terminal")
         if second == "dst":
             add("--dtype", help="cast floating-point tensors, for example to bfloat16")
@@ -167,6 +179,8 @@ def _say(kind: str, message: object) -> None:
 def _run(args: Namespace) -> int:
     for name in ("storage_options", "dst_storage_options", "rename"):
         if pairs := getattr(args, name, None):
+            if len(dict(pairs)) < len(set(pairs)):
+                raise zshard.UnsupportedValueError("one prefix or option is given two values")
             setattr(args, name, dict(pairs))
     args.progress = sys.stderr.isatty() and not args.no_progress
     with _connected(args.scheduler) as args.client:

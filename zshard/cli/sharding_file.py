@@ -37,7 +37,8 @@ def _text(data: bytes) -> str:
         text = codecs.decode(data, encoding)
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", unicodedata.normalize("NFC", text))
+    text = re.sub(r"\r+\n?", "\n", unicodedata.normalize("NFC", text))
+    return re.sub(r"(?m)^```\w*$", "", text)  # the fences of a block pasted from a page
 
 
 def _parse(text: str) -> Any:

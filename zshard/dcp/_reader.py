@@ -19,10 +19,11 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from zshard.dcp._located import Located
 from zshard.engine.array import Array
 from zshard.engine.contents import for_rank, warn_of_borrowing
 from zshard.engine.views import ShardView
-from zshard.errors import MismatchError, UnsupportedValueError
+from zshard.errors import MismatchError
 from zshard.format import tree as trees
 from zshard.format.selection import Selection
 from zshard.format.tree import Path
@@ -33,7 +34,7 @@ from zshard.pytorch.optimizers import GROUP_INDEX
 from zshard.sources.detect import open_contents
 from zshard.state.reads import Reads, read_now
 from zshard.state.team import process_place
-from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.storage.locate import Location, StorageOptions
 
 
 class _Setting(NamedTuple):
@@ -57,28 +58,16 @@ class _Setting(NamedTuple):
         return first
 
 
-class Reader(StorageReader):
+class Reader(Located, StorageReader):
     """Makes `dcp.load` read a zshard checkpoint, or any other source that `load_sharded` reads."""
 
     def __init__(self, path: Location, *, storage_options: StorageOptions = None) -> None:
-        self._storage_options = storage_options
-        self._source = locate(path, storage_options)
+        super().__init__(path, storage_options)
         self._leaves: dict[str, Any] = {}
         self._borrowed: list[str] = []
 
-    def reset(self, checkpoint_id: Location | None = None) -> None:
-        if checkpoint_id is not None:
-            self._source = locate(checkpoint_id, self._storage_options)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Location) -> bool:
-        try:
-            return bool(locate(checkpoint_id))
-        except UnsupportedValueError:
-            return False
-
     def read_metadata(self) -> Metadata:
-        contents, (members, rank) = open_contents(self._source), process_place(None)
+        contents, (members, rank) = open_contents(self._store), process_place(None)
         self._borrowed = []
         own = rank if len(members) == contents.world_size else None
         flat = list(_flatten(for_rank(contents.view(Selection()), own, self._borrowed), ()))

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from zshard.dcp._located import Located
 from zshard.engine.graph import ignore
 from zshard.engine.held import Held
 from zshard.engine.output import Options, Output, encode_attrs, new_save_id
@@ -29,13 +30,13 @@ from zshard.state.outline import Aside, Claim, Tensor
 from zshard.state.protocol import destination_of
 from zshard.state.share import Orders, Share, packs_from_json, packs_to_json
 from zshard.state.team import Team, process_place
-from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.storage.locate import Location, StorageOptions
 
 # DCP never tells a writer that its save failed, so the next save to that path cleans up.
 _unfinished: dict[str, tuple[Output, Any]] = {}
 
 
-class Writer(StorageWriter):
+class Writer(Located, StorageWriter):
     """Makes `dcp.save` and `dcp.async_save` write a zshard checkpoint, with no pickle in it.
 
     The options are those of `save_sharded`.
@@ -51,22 +52,10 @@ class Writer(StorageWriter):
         layout: str = "plain",
         storage_options: StorageOptions = None,
     ) -> None:
-        self._storage_options = storage_options
-        self._target = locate(path, storage_options)
+        super().__init__(path, storage_options)
         self._options = Options(overwrite, compression, layout)
         self._attrs = encode_attrs(attrs)
         self._rank = 0
-
-    def reset(self, checkpoint_id: Location | None = None) -> None:
-        if checkpoint_id is not None:
-            self._target = locate(checkpoint_id, self._storage_options)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Location) -> bool:
-        try:
-            return bool(locate(checkpoint_id))
-        except UnsupportedValueError:
-            return False
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True) and len(process_place(None)[0]) > 1:
@@ -84,11 +73,11 @@ class Writer(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        save_id, url = new_save_id(), self._target.url
+        save_id, url = new_save_id(), self._store.url
         plan = Planner(_merge(plans), len(plans)).plan(save_id, self._options.compression)
         if url in _unfinished:
             _unfinished.pop(url)[0].abort()
-        output = Output(self._target, save_id, plan.catalog, self._options, on_cluster=False)
+        output = Output(self._store, save_id, plan.catalog, self._options, on_cluster=False)
         _unfinished[url] = output, plan.tree
         orders = Orders.of(plan, save_id, output.ticket, url, self._options)
         return [dataclasses.replace(each, storage_data=orders) for each in plans]
@@ -104,7 +93,7 @@ class Writer(StorageWriter):
             and len(values.canonical(nodes[fqn].json)) <= limits.INLINE_VALUE_BYTES
         }
         share = Share(orders, nodes.get, self._rank, self._rank)
-        packs = share.write(destination_of(self._target, orders), ignore)
+        packs = share.write(destination_of(self._store, orders), ignore)
         aside = len(small) < sum(
             fqn in nodes or n in small for n, (fqn, _) in enumerate(orders.asides)
         )
@@ -115,7 +104,7 @@ class Writer(StorageWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        output, tree = _unfinished.pop(self._target.url)
+        output, tree = _unfinished.pop(self._store.url)
         packs, smalls, asides = zip(*(result.storage_data for (result,) in results), strict=True)
         inline = {
             values.canonical(manifest.large_value_node(number, rank).json): Encoded(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,19 +17,19 @@ _ELEMENTS = 1 << 17
 
 
 class Gap(NamedTuple):
-    """How two arrays differ. Sums of squares leave out what is not finite."""
+    """How two arrays differ. The norms leave out what is not finite."""
 
     changed: int = 0
     largest: float = 0.0
-    squared: float = 0.0
-    reference_squared: float = 0.0
+    norm: float = 0.0
+    reference_norm: float = 0.0
 
     def plus(self, other: Gap) -> Gap:
         return Gap(
             self.changed + other.changed,
             max(self.largest, other.largest),
-            self.squared + other.squared,
-            self.reference_squared + other.reference_squared,
+            math.hypot(self.norm, other.norm),
+            math.hypot(self.reference_norm, other.reference_norm),
         )
 
 
@@ -55,19 +56,26 @@ def gap_in(first: Array, second: Array, box: Box) -> Gap:
     return total
 
 
+def _norm(sizes: NDArray) -> float:
+    finite = sizes[np.isfinite(sizes)]
+    scale = float(finite.max(initial=0))  # so that the squares do not overflow
+    return scale and scale * math.sqrt(np.square(finite / scale).sum())
+
+
 def _numeric_gap(a: NDArray, b: NDArray, changed: int | None) -> Gap:
     with np.errstate(all="ignore"):
         wide = np.result_type(a, b, np.float64)
-        size = np.abs(a.astype(wide))
-        reference = float(np.square(size).sum(where=np.isfinite(size)))
+        reference = _norm(np.abs(a.astype(wide)))
         if changed == 0:
-            return Gap(reference_squared=reference)
+            return Gap(reference_norm=reference)
         differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
-        distance = np.abs(a[differs].astype(wide) - b[differs])
-        finite = np.isfinite(distance)
-        largest = float(distance.max(initial=0)) if finite.all() else float("inf")
-        squared = float(np.square(distance).sum(where=finite))
-    return Gap(int(differs.sum()) if changed is None else changed, largest, squared, reference)
+        a, b = a[differs], b[differs]
+        if np.result_type(a, b).kind in "iu":  # in floats, large neighbours would be equal
+            distance = (np.maximum(a, b).astype("u8") - np.minimum(a, b).astype("u8")).astype(float)
+        else:
+            distance = np.abs(a.astype(wide) - b)
+        largest = float(distance.max(initial=0)) if np.isfinite(distance).all() else math.inf
+        return Gap(a.size if changed is None else changed, largest, _norm(distance), reference)
 
 
 def are_equal(first: Array, second: Array, box: Box) -> bool:

@@ -14,11 +14,14 @@ from zshard.format.tree import Path
 from zshard.storage.store import Store
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class LargeValue:
     """A plain value that is read only when it is wanted."""
 
     read: Callable[[], Any]
+
+    def __repr__(self) -> str:
+        return "<a large value>"
 
 
 class RankValues(Mapping[int, Any]):
@@ -60,12 +63,16 @@ class Contents:
 
     def view(self, selection: Selection) -> Any:
         """The selected and renamed tree, with its large values read."""
+        return selection.apply(self.with_values(selection))
+
+    def with_values(self, selection: Selection) -> Any:
+        """The whole tree, with those large values read that the selection may want."""
 
         def read_large(path: Path, leaf: Any) -> Any:
             wanted = type(leaf) is LargeValue and selection.may_reach(trees.name_of(path))
             return leaf.read() if wanted else leaf
 
-        return selection.apply(trees.map_leaves(read_large, self.tree))
+        return trees.map_leaves(read_large, self.tree)
 
 
 def arrays_in(tree: Any) -> dict[str, Array]:

@@ -56,6 +56,8 @@ def check_client(client: Any) -> None:
             f"client= takes a distributed.Client, not a {type(client).__name__}; "
             "for an address, pass distributed.Client(address)"
         )
+    if client is not None and client.status == "closed":
+        raise UnsupportedValueError("client= is closed; make a new distributed.Client")
 
 
 def run(

@@ -17,8 +17,8 @@ from zshard.engine.writer import Destination, Packed
 from zshard.errors import UnsupportedValueError, listing, warn
 from zshard.format import keys, values
 from zshard.format.form import COMPRESSIONS
-from zshard.format.manifest import Catalog, Manifest, encode_rank_document
-from zshard.format.table import ENTRY_BYTES, Slots
+from zshard.format.manifest import Catalog, Manifest, RankDocument
+from zshard.format.table import ENTRY_BYTES
 from zshard.format.values import Json
 from zshard.storage import commit
 from zshard.storage.local import TEMPORARY
@@ -62,7 +62,7 @@ def new_save_id() -> str:
 
 def write_jobs(
     destination: Destination, chunks: Iterable[ChunkWrite], task_bytes: int
-) -> list[Job[Packed | None]]:
+) -> list[Job[list[Packed]]]:
     return [
         Job(partial(destination.write, batch), sum(item.nbytes for item in batch))
         for batch in batched(chunks, lambda item: item.nbytes, task_bytes)
@@ -81,14 +81,25 @@ def _put_all(store: Store, objects: dict[str, bytes]) -> None:
     run("metadata", jobs, threads=store.write_threads)
 
 
+def _table(catalog: Catalog, packs: Sequence[Packed]) -> bytes:
+    table = np.zeros(catalog.chunks, f"V{ENTRY_BYTES}")
+    for pack in packs:
+        if pack.scope == catalog.scope:
+            table[pack.numbers] = np.frombuffer(pack.entries, table.dtype)
+    return table.tobytes()
+
+
 def write_rank_documents(
-    destination: Destination, documents: Iterable[tuple[Catalog, dict[int, Json]]]
+    destination: Destination,
+    documents: Iterable[tuple[Catalog, dict[int, Json]]],
+    packs: Sequence[Packed],
 ) -> None:
     objects = {}
     for catalog, stored in documents:
         folder = keys.rank_folder(destination.save_id, catalog.scope - 1)
-        document = encode_rank_document(destination.save_id, catalog, stored)
-        objects[f"{folder}/{keys.METADATA}"] = document
+        table = _table(catalog, packs) if destination.packed else b""
+        document = RankDocument(catalog, {str(n): value for n, value in stored.items()}, table)
+        objects[f"{folder}/{keys.METADATA}"] = document.encode(destination.save_id)
         if not destination.packed:
             objects |= zarr_metadata(catalog, chunkless_only=True)
     _put_all(destination.store, objects)
@@ -106,7 +117,9 @@ class Output:
                 "tensor; layout='packed' takes a few for each writer"
             )
         self._catalog = catalog
-        self._commit = commit.begin(target, CHECKPOINT, options.overwrite)
+        draft = Manifest(save_id, 1, options.packed, encode_attrs(None), catalog, None, False)
+        self._draft = draft.encode()
+        self._commit = commit.begin(target, CHECKPOINT, options.overwrite, self._draft)
         self.ticket = self._commit.ticket
         self.destination = Destination(self._commit.store, save_id, options.packed, on_cluster)
         self.abort = self._commit.abort
@@ -116,45 +129,30 @@ class Output:
         tree: Json,
         attrs: Json,
         world_size: int,
-        packs: Sequence[Packed | None],
+        packs: Sequence[Packed],
         has_rank_documents: bool,
         text_keys: bool = False,
     ) -> None:
         store, save_id, packed, may_repeat = self.destination
-        written = [pack for pack in packs if pack is not None]
-        slots = self._write_table(written, world_size) if packed else None
-        if not packed:
+        if packed:
+            store.put(keys.table_key(save_id), _table(self._catalog, packs))
+        else:
             # An array with chunks was described by one of their writers.
             objects = zarr_metadata(self._catalog, chunkless_only=True)
             if has_rank_documents:
                 objects[f"{keys.private_folder(save_id)}/{keys.METADATA}"] = GROUP
             _put_all(store, objects)
         if may_repeat:
-            self._delete_abandoned_attempts(written)
+            self._delete_abandoned_attempts(packs)
         self._commit.commit(
-            Manifest(save_id, world_size, slots, attrs, self._catalog, tree, text_keys).encode()
+            Manifest(save_id, world_size, packed, attrs, self._catalog, tree, text_keys).encode()
         )
 
-    def _write_table(self, packs: list[Packed], world_size: int) -> Slots:
-        scopes = np.array([scope for pack in packs for scope in pack.scopes], np.int64)
-        numbers = np.array([number for pack in packs for number in pack.numbers], np.int64)
-        slots = Slots(self._catalog.chunks, int(numbers[scopes > 0].max(initial=-1)) + 1)
-        table = np.zeros(slots.of(world_size + 1, 0), f"V{ENTRY_BYTES}")
-        rows = np.where(
-            scopes == 0, numbers, slots.shared + (scopes - 1) * slots.per_rank + numbers
-        )
-        table[rows] = np.frombuffer(b"".join(pack.entries for pack in packs), table.dtype)
-        self.destination.store.put(keys.table_key(self.destination.save_id), table.tobytes())
-        return slots
-
-    def _delete_abandoned_attempts(self, packs: list[Packed]) -> None:
+    def _delete_abandoned_attempts(self, packs: Sequence[Packed]) -> None:
         store, save_id = self.destination[:2]
         used = {keys.pack_key(save_id, pack.pack) for pack in packs}
         prefix = keys.pack_key(save_id, 0).rstrip("0")
-        store.delete(
-            [
-                key
-                for key in store.files()
-                if TEMPORARY.search(key) or (key.startswith(prefix) and key not in used)
-            ]
-        )
+        ours = CHECKPOINT.owner(self._draft, store.where())
+        assert ours is not None
+        spare = (k for k in store.files() if TEMPORARY.search(k) or k.startswith(prefix))
+        store.delete([key for key in spare if key not in used and ours(TEMPORARY.sub("", key))])

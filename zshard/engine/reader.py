@@ -15,7 +15,7 @@ from zshard.engine.segments import Segment, windows
 from zshard.format import chunk, keys
 from zshard.format.chunk import CHECKSUM, Damage, Identity, Tail, Tiling, crc32c
 from zshard.format.manifest import Record
-from zshard.format.table import ENTRY_BYTES, Entry, Slots
+from zshard.format.table import ENTRY_BYTES, Entry
 from zshard.geometry.box import Box, Shape, flat_index
 from zshard.storage.store import Blob, Section, Store, read_bytes
 
@@ -28,7 +28,8 @@ class Save(NamedTuple):
 
     store: Store
     save_id: str
-    slots: Slots | None
+    packed: bool
+    own_table: bytes | None = None  # for a rank's own chunks, from its document
 
 
 @lru_cache(maxsize=1024)
@@ -66,22 +67,24 @@ class StoredArray(Array):
     @contextmanager
     def open_chunk(self, position: Shape) -> Iterator[Blob]:
         """The chunk's bytes, wherever the layout puts them."""
-        if self.save.slots is None:
+        if not self.save.packed:
             key = keys.chunk_key(self.record.folder, position)
             with blaming(self.name, self.store, key), closing(self.store.open(key)) as blob:
                 yield blob
             return
-        slot = self.save.slots.of(self.record.scope, self._number(position))
-        page, at = divmod(slot * ENTRY_BYTES, _TABLE_PAGE)
+        table, at = self.save.own_table, self._number(position) * ENTRY_BYTES
         with blaming(self.name, self.store, keys.table_key(self.save.save_id)):
-            entry = Entry.decode(_table_page(self.save, page)[at : at + ENTRY_BYTES])
+            if table is None:
+                page, at = divmod(at, _TABLE_PAGE)
+                table = _table_page(self.save, page)
+            entry = Entry.decode(table[at : at + ENTRY_BYTES])
         key = keys.pack_key(self.save.save_id, entry.pack)
         with blaming(self.name, self.store, key), closing(self.store.open(key)) as blob:
             yield Section(blob, entry.offset, entry.size)
 
     def read_tail(self, blob: Blob, position: Shape, tiling: Tiling) -> Tail:
         identity = Identity(self.save.save_id, self.record.scope, self._number(position))
-        if tiling.indexed or self.save.slots is not None:
+        if tiling.indexed or self.save.packed:
             return chunk.decode_tail(tiling, identity, blob.tail(tiling.tail_bytes))
         key = keys.chunk_key(self.record.folder, position) + keys.FOOTER_SUFFIX
         with blaming(self.name, self.store, key), closing(self.store.open(key)) as footer:
@@ -125,7 +128,7 @@ class StoredArray(Array):
                     self._fetch(blob, tiling, tail, window)
             tiles = (flat_index(tile, tiling.counts) for tile in stored.points())
             end = max(tail.places[2 * tile] + tail.places[2 * tile + 1] for tile in tiles)
-            beside = not tiling.indexed and self.save.slots is None
+            beside = not tiling.indexed and not self.save.packed
             if blob.size() < (size := end + (0 if beside else tiling.tail_bytes)):
                 raise Damage("it is cut short")
             if not tiling.indexed and blob.size() > size:

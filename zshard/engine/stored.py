@@ -12,7 +12,7 @@ from zshard.errors import CheckpointExistsError, CorruptCheckpointError, Unsuppo
 from zshard.format import keys, limits, values
 from zshard.format.form import GROUP_METADATA
 from zshard.format.limits import is_within
-from zshard.format.manifest import Catalog, Manifest, decode_rank_document, is_bare_zarr, parsing
+from zshard.format.manifest import Catalog, Manifest, RankDocument, is_bare_zarr, parsing
 from zshard.format.values import Json
 from zshard.storage.ownership import Kind, Owns
 from zshard.storage.store import Store
@@ -23,7 +23,7 @@ GROUP = values.canonical(GROUP_METADATA).encode()
 def open_stored(store: Store, root: bytes) -> Contents:
     where = store.where(keys.METADATA)
     manifest = Manifest.decode(root, where)
-    save = Save(store, manifest.save_id, manifest.slots)
+    save = Save(store, manifest.save_id, manifest.packed)
     documents = _RankDocuments(save)
 
     def large(body: Json) -> LargeValue:
@@ -40,9 +40,9 @@ def open_stored(store: Store, root: bytes) -> Contents:
 
     with parsing(where):
         tree = _decode(manifest.tree, save, manifest.catalog, large=large, per_rank=per_rank)
-    layout = "plain" if manifest.slots is None else "packed"
+    layout = "packed" if manifest.packed else "plain"
     attrs = values.decode(manifest.attrs)
-    metadata = dict if manifest.slots else partial(zarr_metadata, manifest.catalog)
+    metadata = dict if manifest.packed else partial(zarr_metadata, manifest.catalog)
     return Contents(
         store, f"zshard, {layout}", tree, attrs, manifest.world_size, manifest.text_keys, metadata
     )
@@ -82,17 +82,17 @@ class _RankDocuments:
     def _key(self, rank: int) -> str:
         return f"{keys.rank_folder(self._save.save_id, rank)}/{keys.METADATA}"
 
-    def _fetch(self, rank: int) -> tuple[Catalog, Json]:
+    def _fetch(self, rank: int) -> RankDocument:
         store, key = self._save.store, self._key(rank)
         with blaming(f"the values of rank {rank}", store, key):
             if (data := store.get(key, limits.DOCUMENT_BYTES)) is None:
                 raise FileNotFoundError
-        return decode_rank_document(data, self._save.save_id, rank, store.where(key))
+        return RankDocument.decode(data, self._save.save_id, rank, store.where(key))
 
     def value(self, number: int, rank: int) -> Any:
-        catalog, stored = self._read(rank)
+        catalog, stored, table = self._read(rank)
         with parsing(self._save.store.where(self._key(rank))):
-            return _decode(stored[str(number)], self._save, catalog)
+            return _decode(stored[str(number)], self._save._replace(own_table=table), catalog)
 
 
 def _owner(root: bytes, where: str) -> Owns | None:
@@ -106,25 +106,16 @@ def _owner(root: bytes, where: str) -> Owns | None:
             f"or delete them; remove the folder yourself, or choose another path. ({error})"
         ) from None
     private = keys.private_folder(manifest.save_id) + "/"
-    arrays = {record.folder for record in manifest.catalog.records}
-    nodes = {"", *arrays, *(group for folder in arrays for group in keys.ancestors(folder))}
+    described = {} if manifest.packed else zarr_metadata(manifest.catalog)
+    grids = {} if manifest.packed else {r.folder: r.form.grid for r in manifest.catalog.records}
 
     def owns(key: str) -> bool:
-        folder, _, name = key.rpartition("/")
-        if key.startswith(private):
+        if key == keys.METADATA or key in described or key.startswith(private):
             return True
-        return folder in nodes if name == keys.METADATA else folder in arrays and _is_chunk(name)
+        folder, _, name = key.removesuffix(keys.FOOTER_SUFFIX).rpartition("/")
+        return folder in grids and keys.chunk_position(name, grids[folder]) is not None
 
     return owns
 
 
-def _is_chunk(name: str) -> bool:
-    return keys.CHUNK.fullmatch(name) is not None
-
-
-def _might_write(key: str) -> bool:
-    name = key.rpartition("/")[2]
-    return key.startswith(keys.private_folder("")) or name == keys.METADATA or _is_chunk(name)
-
-
-CHECKPOINT = Kind(keys.METADATA, _owner, _might_write)
+CHECKPOINT = Kind(keys.METADATA, _owner)

@@ -15,10 +15,10 @@ from zshard.storage.store import Store, Write
 
 
 class Packed(NamedTuple):
-    """The chunks in one pack: their scopes and numbers, and their table entries end to end."""
+    """The chunks of one scope in one pack: their numbers, and their table entries end to end."""
 
     pack: int
-    scopes: list[int]
+    scope: int
     numbers: list[int]
     entries: bytes
 
@@ -29,13 +29,13 @@ class Destination(NamedTuple):
     packed: bool
     may_repeat: bool  # a cluster may run a task twice, even at once
 
-    def write(self, chunks: list[ChunkWrite], advance: Advance) -> Packed | None:
+    def write(self, chunks: list[ChunkWrite], advance: Advance) -> list[Packed]:
         with self.store.batch(may_repeat=self.may_repeat and not self.packed) as write:
             if self.packed:
                 return self._write_pack(write, chunks, advance)
             for item in chunks:
                 self._write_object(write, item, advance)
-        return None
+        return []
 
     def _write_object(self, write: Write, item: ChunkWrite, advance: Advance) -> None:
         key = keys.chunk_key(item.record.folder, item.position)
@@ -56,7 +56,7 @@ class Destination(NamedTuple):
         if item.number - item.record.first == crc32c(folder.encode()) % form.grid.size:
             write(f"{folder}/{keys.METADATA}", lambda: [form.zarr_metadata], 0)
 
-    def _write_pack(self, write: Write, chunks: list[ChunkWrite], advance: Advance) -> Packed:
+    def _write_pack(self, write: Write, chunks: list[ChunkWrite], advance: Advance) -> list[Packed]:
         # A random name, so that a repeated task never writes over the pack that gets used.
         pack = secrets.randbits(64)
         entries: list[bytes] = []
@@ -71,5 +71,7 @@ class Destination(NamedTuple):
             yield encoder.flush()
 
         write(keys.pack_key(self.save_id, pack), produce, sum(item.nbytes for item in chunks))
-        scopes = [item.record.scope for item in chunks]
-        return Packed(pack, scopes, [item.number for item in chunks], b"".join(entries))
+        by_scope: dict[int, dict[int, bytes]] = {}
+        for item, entry in zip(chunks, entries, strict=True):
+            by_scope.setdefault(item.record.scope, {})[item.number] = entry
+        return [Packed(pack, s, list(own), b"".join(own.values())) for s, own in by_scope.items()]

@@ -2,10 +2,12 @@
 
 import hashlib
 import re
+from operator import lt
 from urllib.parse import quote, unquote
 
 from zshard.format.tree import Path
 from zshard.geometry.box import Shape
+from zshard.geometry.grid import Grid
 
 METADATA = "zarr.json"
 FOOTER_SUFFIX = ".sum"
@@ -14,11 +16,19 @@ _LEVEL_BYTES = 200
 _KEY_BYTES = 700  # S3 allows 1,024, the user's prefix included
 _SAFE_LEVEL = re.compile(r"(?!\.+\Z)[A-Za-z0-9_.%~=,@-]{1,255}")
 _RESERVED = re.compile(r"__|_zshard|zarr\.json\Z", re.IGNORECASE)
-CHUNK = re.compile(r"c(\.\d+)*(\.sum)?")
 
 
 def chunk_key(folder: str, position: Shape) -> str:
     return ".".join([f"{folder}/c", *map(str, position)])
+
+
+def chunk_position(name: str, grid: Grid) -> Shape | None:
+    """The chunk of this grid that a file's name stands for, if any."""
+    if not re.fullmatch(r"c(\.(0|[1-9][0-9]{0,18}))*", name):
+        return None
+    position = tuple(map(int, name.split(".")[1:]))
+    inside = len(position) == len(grid.counts) and all(map(lt, position, grid.counts))
+    return position if inside else None
 
 
 def private_folder(save_id: str) -> str:

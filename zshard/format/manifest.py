@@ -15,7 +15,6 @@ from zshard.format.chunk import crc32c
 from zshard.format.dtypes import DType
 from zshard.format.form import GROUP_METADATA, Form, count_uneven_edges
 from zshard.format.limits import is_within
-from zshard.format.table import Slots
 from zshard.format.tiling import choose_form
 from zshard.format.tree import Path, name_of
 from zshard.format.values import Encoded, Json, canonical, decode
@@ -94,7 +93,7 @@ def _excess_edges(forms: Json) -> str | None:
 class Manifest(NamedTuple):
     save_id: str
     world_size: int
-    slots: Slots | None  # None in the plain layout
+    packed: bool
     attrs: Json
     catalog: Catalog
     tree: Json
@@ -105,8 +104,7 @@ class Manifest(NamedTuple):
             {
                 "save_id": self.save_id,
                 "world_size": self.world_size,
-                "layout": "plain" if self.slots is None else "packed",
-                "rank_slots": 0 if self.slots is None else self.slots.per_rank,
+                "layout": "packed" if self.packed else "plain",
                 "text_keys": self.text_keys,
                 "attrs": self.attrs,
                 "tree": self.tree,
@@ -125,31 +123,31 @@ class Manifest(NamedTuple):
                 raise ValueError(
                     f"its world size is not from 1 to the limit of {limits.WORLD_SIZE:,}"
                 )
-            if (
-                not is_within(body["rank_slots"], 0, 2**32)
-                or type(decode(body["attrs"])) is not dict
-            ):
-                raise ValueError("its attrs or rank slots are invalid")
+            if type(decode(body["attrs"])) is not dict:
+                raise ValueError("its attrs are not a dict")
             catalog = Catalog.from_json(body, save_id)
-            slots = {"plain": None, "packed": Slots(catalog.chunks, body["rank_slots"])}[
-                body["layout"]
-            ]
+            packed = {"plain": False, "packed": True}[body["layout"]]
             attrs, tree, text_keys = body["attrs"], body["tree"], body["text_keys"] is True
-            return Manifest(save_id, world_size, slots, attrs, catalog, tree, text_keys)
+            return Manifest(save_id, world_size, packed, attrs, catalog, tree, text_keys)
 
 
-def encode_rank_document(save_id: str, catalog: Catalog, values: dict[int, Json]) -> bytes:
-    numbered = {str(number): value for number, value in values.items()}
-    header = {"save_id": save_id, "rank": catalog.scope - 1}
-    return encode_document({**header, "values": numbered, **catalog.to_json()})
+class RankDocument(NamedTuple):
+    catalog: Catalog
+    values: Json  # by number, as a string
+    table: bytes  # in the packed layout, the entries of its own chunks
 
+    def encode(self, save_id: str) -> bytes:
+        header = {"save_id": save_id, "rank": self.catalog.scope - 1, "table": self.table.hex()}
+        return encode_document({**header, "values": self.values, **self.catalog.to_json()})
 
-def decode_rank_document(data: bytes, save_id: str, rank: int, where: str) -> tuple[Catalog, Json]:
-    with parsing(where):
-        body = decode_document(data, where)
-        if (body["save_id"], body["rank"]) != (save_id, rank):
-            raise ValueError("it belongs to another save or rank")
-        return Catalog.from_json(body, save_id, rank + 1), body["values"]
+    @staticmethod
+    def decode(data: bytes, save_id: str, rank: int, where: str) -> RankDocument:
+        with parsing(where):
+            body = decode_document(data, where)
+            if (body["save_id"], body["rank"]) != (save_id, rank):
+                raise ValueError("it belongs to another save or rank")
+            catalog = Catalog.from_json(body, save_id, rank + 1)
+            return RankDocument(catalog, body["values"], bytes.fromhex(body["table"]))
 
 
 def array_node(number: int) -> Encoded:

@@ -80,8 +80,12 @@ class Selection:
         """Whether a stored name, or any below it, could be selected."""
         if self._patterns is None:
             return True
-        starts = (re.split(r"[*?\[]", pattern)[0] for pattern in self._patterns)
-        return any(start.startswith(name) or name.startswith(start) for start in starts)
+        for pattern in self._patterns:
+            start, *wild = re.split(r"[*?\[]", pattern.rstrip("/"))
+            start += "" if wild else "/"
+            if start.startswith(f"{name}/") or f"{name}/".startswith(start):
+                return True
+        return False
 
     def _prune(self, node: Any, path: Path, chosen: bool) -> Any:
         assert self._patterns is not None
@@ -106,6 +110,8 @@ class Selection:
         for path, leaf in trees.leaves(tree):
             old = trees.name_of(path)
             new = self._new_name(old, used)
+            if new.startswith("/") and not old.startswith("/"):
+                raise MismatchError(f"rename= turns {old!r} into {new!r}; end the prefix with '/'")
             if sources.setdefault(new, old) != old:
                 raise MismatchError(
                     f"rename= gives both {sources[new]!r} and {old!r} the name {new!r}"

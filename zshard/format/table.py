@@ -20,13 +20,3 @@ class Entry(NamedTuple):
     @staticmethod
     def decode(data: bytes | memoryview) -> "Entry":
         return Entry(*_ENTRY.unpack(unseal(data, "its entry in the pack table")))
-
-
-class Slots(NamedTuple):
-    """The table lists the manifest's chunks, then `per_rank` slots for each rank's own."""
-
-    shared: int
-    per_rank: int
-
-    def of(self, scope: int, number: int) -> int:
-        return number if scope == 0 else self.shared + (scope - 1) * self.per_rank + number

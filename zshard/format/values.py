@@ -46,6 +46,19 @@ class TorchValue:
         return f"torch.{self.value}" if self.kind == "dtype" else str(self.value)
 
 
+@dataclass(frozen=True, repr=False)
+class Unreadable:
+    """Stands for a value in a foreign file that zshard cannot read. It is an error only if used."""
+
+    reason: str
+
+    def error(self) -> UnsupportedValueError:
+        return UnsupportedValueError(f"{self.reason}; or leave it out with select=")
+
+    def __repr__(self) -> str:
+        return "<unreadable>"
+
+
 def canonical(document: Json) -> str:
     return json.dumps(document, separators=(",", ":"), sort_keys=True, allow_nan=False)
 
@@ -187,6 +200,8 @@ def encode(value: Any, path: Path = ()) -> Json:
         return value
     if kind is Encoded:
         return value.json
+    if kind is Unreadable:
+        raise value.error()
     if kind is list:
         return _encode_members(value, path)
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device", "Size"):

@@ -110,7 +110,7 @@ def diff(
     theirs = open_contents(
         locate(other, storage_options if dst_storage_options is None else dst_storage_options)
     )
-    other_tree = theirs.view(Selection())
+    other_tree = theirs.with_values(selection if rename is None else Selection())
     if rename is None:
         selection.prune(other_tree)  # a pattern may match in either
     first = dict(_named_leaves(ours.view(selection)))
@@ -185,7 +185,7 @@ def _tensor_difference(first: Array, second: Array, gap: Gap) -> Difference | No
     kind: Literal["data", "dtype"] = "dtype" if retyped else "data"
     if "opaque" in (first.dtype.family, second.dtype.family):
         return Difference(kind, detail, gap.changed)
-    relative = math.sqrt(gap.squared / gap.reference_squared) if gap.reference_squared else math.inf
+    relative = gap.norm / gap.reference_norm if gap.reference_norm else math.inf
     if math.isinf(gap.largest) or not gap.largest:
         relative = gap.largest
     return Difference(kind, detail, gap.changed, gap.largest, relative)

@@ -16,9 +16,17 @@ from zshard.engine.contents import arrays_in, for_rank, warn_of_borrowing
 from zshard.engine.graph import Advance, Job, check_client, run
 from zshard.engine.output import Options
 from zshard.engine.scratch import WINDOW
-from zshard.errors import CheckpointNotFoundError, MismatchError, UnsupportedValueError
+from zshard.errors import (
+    CheckpointNotFoundError,
+    MismatchError,
+    UnsupportedValueError,
+    listing,
+    warn,
+)
 from zshard.format import dtypes
+from zshard.format import tree as trees
 from zshard.format.selection import Rename, Select, Selection
+from zshard.format.values import Unreadable
 from zshard.geometry.box import Box
 from zshard.geometry.sharding import is_count
 from zshard.sources import safetensors
@@ -27,7 +35,7 @@ from zshard.sources.hub_folder import INDEX
 from zshard.storage import commit
 from zshard.storage.local import TEMPORARY
 from zshard.storage.locate import Location, StorageOptions, locate
-from zshard.storage.ownership import BOOKKEEPING, Kind, Owns
+from zshard.storage.ownership import Kind, Owns, is_bookkeeping
 from zshard.storage.store import Store
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -64,8 +72,8 @@ def export(
         select: One or more patterns for the stored names to export.
         rename: A function from stored names to new ones, or a dict of prefixes.
         dtype: The type to cast floating-point tensors to.
-        files: Files to copy in, such as `config.json`. A relative path that does not exist is
-            looked for in the source.
+        files: Files to copy in, such as `config.json`. A bare name is also looked for in the
+            source.
         max_shard_size: The most bytes in a file, or text such as `"2GB"`. A tensor is never split.
         overwrite: Atomically replace an earlier export at `dst`.
         client: A `distributed.Client` whose workers do the work, one file to a task.
@@ -80,7 +88,12 @@ def export(
         open_contents(locate(path, storage_options)),
     )
     borrowed: list[str] = []
-    arrays = arrays_in(for_rank(contents.view(Selection(select, rename)), None, borrowed))
+    stored = for_rank(contents.view(Selection(select, rename)), None, borrowed)
+    arrays = arrays_in(stored)
+    if skipped := [
+        trees.name_of(at) for at, leaf in trees.leaves(stored) if type(leaf) is Unreadable
+    ]:
+        warn(f"zshard cannot read {listing(skipped)}, so any tensors in them are not exported")
     if not arrays:
         raise MismatchError(f"there are no tensors to export from {contents.store.where()}")
     warn_of_borrowing(
@@ -100,8 +113,8 @@ def export(
         "weight_map": {name: file for file, shard in shards.items() for name in shard},
     }
 
-    kind = Kind(INDEX, _owner, lambda key: key in extras or _WEIGHTS.fullmatch(key) is not None)
-    attempt = commit.begin(target, kind, Options(overwrite).overwrite)
+    root = json.dumps(index, indent=2).encode()
+    attempt = commit.begin(target, Kind(INDEX, _owner), Options(overwrite).overwrite, root)
     try:
         for name, data in extras.items():
             attempt.store.put(name, data)
@@ -118,10 +131,10 @@ def export(
             [
                 key
                 for key in attempt.store.files()
-                if TEMPORARY.search(key) and not key.startswith(BOOKKEEPING)
+                if TEMPORARY.search(key) and TEMPORARY.sub("", key) in shards
             ]
         )
-        attempt.commit(json.dumps(index, indent=2).encode())
+        attempt.commit(root)
     except BaseException:
         attempt.abort(writers_stopped=client is None)
         raise
@@ -149,12 +162,18 @@ def _read_files(files: Iterable[Location], source: Store) -> dict[str, bytes]:
     extras: dict[str, bytes] = {}
     for file in [files] if isinstance(files, str | os.PathLike) else files:
         folder, name = os.path.split(os.fspath(file))
-        if name in extras or _WEIGHTS.fullmatch(name) or name.startswith(BOOKKEEPING):
+        if name in extras or _WEIGHTS.fullmatch(name) or is_bookkeeping(name):
             raise MismatchError(f"files= would put a second {name!r} in the export")
         stores = [locate(folder or "."), *([] if folder else [source])]
-        if (store := next((each for each in stores if each.has(name)), None)) is None:
+        found = {store.get(name, _EXTRA_FILE_BYTES) or b"" for store in stores if store.has(name)}
+        if not found:
             raise CheckpointNotFoundError(f"files= names {os.fspath(file)!r}, which is not a file")
-        extras[name] = store.get(name, _EXTRA_FILE_BYTES) or b""
+        if len(found) > 1:
+            raise MismatchError(
+                f"files= names {name!r}, which differs between the working folder and the source; "
+                f"write './{name}', or the source's path to it"
+            )
+        extras[name] = found.pop()
     return extras
 
 

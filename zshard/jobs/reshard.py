@@ -83,8 +83,10 @@ def reshard(
     attrs, total = encode_attrs(contents.attrs), sum(chunk.nbytes for chunk in copy.chunks)
     task_bytes = min(target.task_bytes, contents.store.task_bytes)
     if options.packed:
-        packs = max(contents.world_size if sharding is None else sharding.world_size, _LEAST_PACKS)
-        task_bytes = max(total // packs, _LEAST_PACK_BYTES)
+        writers = max(
+            contents.world_size if sharding is None else sharding.world_size, _LEAST_PACKS
+        )
+        task_bytes = max(total // writers, _LEAST_PACK_BYTES)
 
     output = Output(target, copy.save_id, copy.catalog, options, on_cluster=client is not None)
     try:
@@ -93,10 +95,11 @@ def reshard(
             written = run(
                 "reshard", jobs, threads=target.write_threads, client=client, advance=advance
             )
+        packs = [pack for job in written for pack in job]
         documents = [(copy.own[rank], stored) for rank, stored in copy.aside.items()]
-        write_rank_documents(output.destination, documents)
+        write_rank_documents(output.destination, documents, packs)
         output.commit(
-            copy.tree, attrs, contents.world_size, written, bool(documents), contents.text_keys
+            copy.tree, attrs, contents.world_size, packs, bool(documents), contents.text_keys
         )
     except BaseException:
         output.abort(writers_stopped=client is None)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
+from zshard.engine.array import blaming
 from zshard.engine.contents import LargeValue
 from zshard.errors import CorruptCheckpointError, ShardingError, UnsupportedValueError
-from zshard.format import dtypes
+from zshard.format import dtypes, limits
 from zshard.format import tree as trees
 from zshard.format.dtypes import DType
 from zshard.format.limits import is_within
@@ -16,7 +18,14 @@ from zshard.format.manifest import parsing
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import grid_of_shards
 from zshard.sources.pickles import Allowed, a_class, a_function, unpickle
-from zshard.sources.strided import Extent, FileArray, StridedArray, checked_key, checked_shape
+from zshard.sources.strided import (
+    Extent,
+    FileArray,
+    StridedArray,
+    checked_key,
+    checked_shape,
+    require_version,
+)
 from zshard.sources.torch_save import read_saved
 from zshard.storage.store import Store
 
@@ -42,8 +51,16 @@ _ALLOWED: Allowed = {
 
 
 class _Item(NamedTuple):
+    index_version: str
     key: str
     section: tuple[int, int]
+
+
+def _read_item(name: str, store: Store, item: _Item) -> Any:
+    saved = read_saved(name, store, item.key, item.section)
+    with blaming(name, store, INDEX), closing(store.open(INDEX)) as index:
+        require_version(index, item.index_version)
+    return saved
 
 
 class _DcpArray(StridedArray):
@@ -62,7 +79,7 @@ class _DcpArray(StridedArray):
     def extent(self, position: Shape) -> Extent:
         box, item = self._shards[position]
         if box not in self._extents:
-            saved = read_saved(self.name, self.store, *item)
+            saved = _read_item(self.name, self.store, item)
             if not isinstance(saved, FileArray) or (saved.shape, saved.dtype) != (
                 box.size,
                 self.dtype,
@@ -72,20 +89,25 @@ class _DcpArray(StridedArray):
                     f"{INDEX} describes; the folder mixes files from different saves"
                 )
             self._extents[box] = saved.extent(())
-        key, offset, strides = self._extents[box]
+        key, version, offset, strides = self._extents[box]
         inside = self.grid.box(position).relative_to(box.offset).offset
         return Extent(
-            key, offset + sum(at * step for at, step in zip(inside, strides, strict=True)), strides
+            key,
+            version,
+            offset + sum(at * step for at, step in zip(inside, strides, strict=True)),
+            strides,
         )
 
 
 def read_folder(store: Store) -> Any:
     where = store.where(INDEX)
+    with closing(store.open(INDEX)) as blob:
+        version = blob.version()
     with parsing(where):
         index = unpickle(io.BytesIO(store.get(INDEX, _INDEX_BYTES) or b""), where, _ALLOWED).state
         items = {
             (key.state["fqn"], getattr(key.state.get("offset"), "value", None)): _item(
-                info.state, where
+                info.state, version, where
             )
             for key, info in index["storage_data"].items()
         }
@@ -100,9 +122,9 @@ def read_folder(store: Store) -> Any:
                     (path, _array(store, name, stored.state, partial(_lookup, items, fqn)))
                 )
             else:
-                entries.append(
-                    (path, LargeValue(partial(read_saved, name, store, *items[fqn, None])))
-                )
+                value = LargeValue(partial(_read_item, name, store, item := items[fqn, None]))
+                at_once = len(path) <= 2 and item.section[1] <= limits.INLINE_VALUE_BYTES
+                entries.append((path, value.read() if at_once else value))
         return trees.nest(entries)
 
 
@@ -110,7 +132,7 @@ def _lookup(items: dict[Any, _Item], fqn: str, offset: Shape) -> _Item:
     return items[fqn, offset]
 
 
-def _item(info: dict[str, Any], where: str) -> _Item:
+def _item(info: dict[str, Any], version: str, where: str) -> _Item:
     if info.get("transform_descriptors"):
         raise UnsupportedValueError(
             f"{where} was saved with the extensions {info['transform_descriptors']}, which zshard "
@@ -118,7 +140,7 @@ def _item(info: dict[str, Any], where: str) -> _Item:
         )
     if not (is_within(info["offset"], 0, 2**62) and is_within(info["length"], 0, 2**62)):
         raise ValueError("an item has an invalid place")
-    return _Item(checked_key(info["relative_path"]), (info["offset"], info["length"]))
+    return _Item(version, checked_key(info["relative_path"]), (info["offset"], info["length"]))
 
 
 def _array(store: Store, name: str, stored: dict[str, Any], item_at: Any) -> _DcpArray:

@@ -19,9 +19,10 @@ from zshard.errors import (
 from zshard.format import keys, limits
 from zshard.format import tree as trees
 from zshard.format.manifest import is_bare_zarr
+from zshard.format.values import Unreadable
 from zshard.sources import dcp_folder, hub_folder, safetensors, torch_save
 from zshard.storage import commit
-from zshard.storage.ownership import BOOKKEEPING
+from zshard.storage.ownership import is_bookkeeping
 from zshard.storage.store import Store, read_bytes
 
 _ZARR_ROOTS = {keys.METADATA, ".zgroup", ".zarray"}
@@ -47,13 +48,18 @@ def _open_foreign(store: Store) -> Contents | None:
             return None
         kind, tree, attrs = _read_file(parent, name, alone=True)
         return Contents(store, kind, _nested(tree) if kind == "safetensors" else tree, attrs)
-    if any(name.startswith(BOOKKEEPING) for name in files) and hub_folder.INDEX not in files:
+    if any(map(is_bookkeeping, files)) and hub_folder.INDEX not in files:
         raise CheckpointNotFoundError(
             f"{store.where()} holds only a save that is under way, crashed, or half deleted"
         )
     if dcp_folder.INDEX in files:
         return Contents(store, "DCP", dcp_folder.read_folder(store), text_keys=True)
-    if weights := hub_folder.weight_files(store, files):
+    weights = hub_folder.main_files(store, files)
+    if not weights and _ZARR_ROOTS.intersection(files):
+        from zshard.sources.zarr_group import read_group
+
+        return read_group(store)
+    if weights := weights or hub_folder.other_files(store, files):
         kinds: list[str] = []
 
         def read(file: str) -> Any:
@@ -63,10 +69,6 @@ def _open_foreign(store: Store) -> Contents | None:
 
         tree = _nested(hub_folder.read_folder(store, weights, read))
         return Contents(store, kinds[0], tree)
-    if _ZARR_ROOTS.intersection(files):
-        from zshard.sources.zarr_group import read_group
-
-        return read_group(store)
     return None
 
 
@@ -77,6 +79,8 @@ def _read_file(store: Store, key: str, *, alone: bool) -> tuple[str, Any, dict[s
         return "safetensors", *safetensors.read_file(store, key)
     if torch_save.looks_like(start):
         saved = torch_save.read_saved("", store, key)
+        if type(saved) is Unreadable:
+            raise saved.error()
         return "torch.save", saved if trees.children(saved) is not None else {"value": saved}, {}
     if start.startswith(b"version https://git-lfs"):
         raise CorruptCheckpointError(f"{store.where(key)} is a Git LFS pointer; run 'git lfs pull'")

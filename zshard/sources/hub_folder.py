@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import re
 from collections.abc import Callable
@@ -17,20 +18,22 @@ INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-(\d{1,6})\.\w+)")
 
 
-def weight_files(store: Store, names: list[str]) -> dict[str, list[str] | None]:
-    """The files that hold the folder's model, each with the tensors that the index puts there."""
-    visible = sorted(name for name in names if not name.startswith("."))
-    for main, suffix in (
-        ("model.safetensors", ".safetensors"),
-        ("pytorch_model.bin", "_model.bin"),
-    ):
-        indexes = [name for name in visible if name.endswith(suffix + ".index.json")]
-        files = [name for name in visible if name.endswith(suffix)]
-        if main in files:  # as transformers does, which may leave a stale index beside it
+def main_files(store: Store, names: list[str]) -> dict[str, list[str] | None]:
+    """The files that transformers would load, each with the tensors that an index puts there."""
+    for main in ("model.safetensors", "pytorch_model.bin"):
+        if main in names:  # even beside an index, which transformers may have left stale
             return {main: None}
-        if main + ".index.json" in indexes or len(indexes) == 1:
-            return _indexed(store, main + ".index.json" if len(indexes) > 1 else indexes[0])
-        if files:
+        if main + ".index.json" in names:
+            return _indexed(store, main + ".index.json")
+    return {}
+
+
+def other_files(store: Store, names: list[str]) -> dict[str, list[str] | None]:
+    """The same, for a folder whose weights have other names, or no index."""
+    for pattern in ("[!.]*.safetensors", "[!.]*_model*.bin"):
+        if len(indexes := fnmatch.filter(names, pattern + ".index.json")) == 1:
+            return _indexed(store, indexes[0])
+        if files := fnmatch.filter(sorted(names), pattern):
             return dict.fromkeys(_one_model(store, files))
     return {}
 
@@ -68,7 +71,12 @@ def read_folder(
 ) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     for file, listed in files.items():
-        found = read_file(file)
+        if not store.has(file):
+            raise CorruptCheckpointError(
+                f"cannot open the model in {store.where(file)}: it is missing; copy or download it"
+            )
+        if not isinstance(found := read_file(file), dict):
+            raise CorruptCheckpointError(f"{store.where(file)} holds no dict of tensors")
         if absent := [name for name in listed or () if name not in found]:
             raise CorruptCheckpointError(
                 f"{store.where(file)} lacks {listing(absent)}, which the index puts there; "

@@ -1,7 +1,7 @@
 """Reading foreign pickles without running them.
 
 Nothing that a pickle names is imported. Each name on the allow-list gets a stand-in of ours that
-only builds data, and any other name stops the read.
+only builds data, and any other name gets one that builds nothing.
 """
 
 from __future__ import annotations
@@ -46,6 +46,18 @@ def a_function(function: Callable[..., Any]) -> Callable[[], Any]:
     return lambda: lambda *args: function(*args)
 
 
+class Unknown(Fields):
+    """Takes whatever a pickle would do to an object that is not on the list, and keeps none."""
+
+    reason = ""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None: ...
+
+    def _ignore(self, *args: Any) -> None: ...
+
+    append = extend = add = __setitem__ = _ignore
+
+
 class Namespace(Fields):
     """argparse.Namespace, which is read as a dict."""
 
@@ -72,6 +84,12 @@ def _numpy_from_buffer(data: bytes, dtype: NumpyDType, shape: Any, order: str) -
     return array
 
 
+def _short_range(*bounds: int) -> range:
+    if len(span := range(*bounds)) > 1 << 24:  # a pickle could go on to make a list of it
+        raise ValueError("it holds an impossibly long range")
+    return span
+
+
 def _constant(value: Any) -> Callable[[], Any]:
     return lambda: value
 
@@ -87,6 +105,9 @@ _PLAIN: Allowed = {
         for t in (collections.OrderedDict, collections.defaultdict, collections.deque)
     },
     "collections.Counter": a_function(collections.Counter),
+    "builtins.range": a_function(_short_range),
+    "builtins.xrange": a_function(_short_range),
+    "torch.torch_version.TorchVersion": _constant(str),
     "builtins.bytes": a_function(lambda: b""),
     "builtins.bytearray": a_function(lambda data=b"": bytearray(memoryview(data))),
     "_codecs.encode": a_function(lambda text, _: text.encode("latin1")),
@@ -109,6 +130,8 @@ _OLD_NAMES = {"__builtin__.long": "builtins.int", "__builtin__.unicode": "builti
 
 
 class _Unpickler(pickle.Unpickler):
+    goes_on_past_unknowns = False
+
     def __init__(self, file: IO[bytes], where: str, allowed: Allowed) -> None:
         super().__init__(file, encoding="utf-8")
         self._where, self._allowed = where, allowed
@@ -122,16 +145,21 @@ class _Unpickler(pickle.Unpickler):
         )
         if make := self._allowed.get(full) or _PLAIN.get(full):
             return make()
-        raise UnsupportedValueError(
+        reason = (
             f"{self._where} holds a pickled {full!r}, and zshard never runs a pickle. If you trust "
             "the file, load it with torch, and save its tensors and plain values with save_sharded"
         )
+        if not self.goes_on_past_unknowns:
+            raise UnsupportedValueError(reason)
+        return type("Unknown", (Unknown,), {"reason": reason})
 
 
 def unpickle(
     file: IO[bytes], where: str, allowed: Allowed, persistent: Callable[[Any], Any] | None = None
 ) -> Any:
     class Unpickler(_Unpickler):
+        goes_on_past_unknowns = persistent is not None  # a saved state, as opposed to an index
+
         def persistent_load(self, saved_id: Any) -> Any:
             if persistent is None:
                 raise ValueError("it refers to data that it does not hold")

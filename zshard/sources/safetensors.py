@@ -44,6 +44,7 @@ def looks_like(start: bytes) -> bool:
 def read_file(store: Store, key: str) -> tuple[dict[str, FileArray], dict[str, Any]]:
     """The file's tensors, and its metadata."""
     with blaming("the safetensors header", store, key), closing(store.open(key)) as blob:
+        version = blob.version()
         size, length = blob.size(), int.from_bytes(read_bytes(blob, 0, 8), "little")
         with parsing(store.where(key)):
             if length > min(HEADER_BYTES, size - 8):
@@ -51,7 +52,8 @@ def read_file(store: Store, key: str) -> tuple[dict[str, FileArray], dict[str, A
             header = json.loads(read_bytes(blob, 8, length).decode(), object_pairs_hook=_distinct)
             metadata = dict(header.pop("__metadata__", None) or {})
             arrays = {
-                name: _array(store, key, name, entry, 8 + length) for name, entry in header.items()
+                name: _array(store, key, version, name, entry, 8 + length)
+                for name, entry in header.items()
             }
             end = 0
             for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
@@ -71,7 +73,7 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _array(store: Store, key: str, name: str, entry: Any, data: int) -> FileArray:
+def _array(store: Store, key: str, version: str, name: str, entry: Any, data: int) -> FileArray:
     if entry["dtype"] not in DTYPES:
         raise UnsupportedValueError(
             f"{name!r} in {store.where(key)} has dtype {entry['dtype']!r}, which zshard cannot read"
@@ -88,5 +90,5 @@ def _array(store: Store, key: str, name: str, entry: Any, data: int) -> FileArra
         or stop - start != math.prod(shape) * dtype.itemsize
     ):
         raise ValueError(f"the offsets of {name!r} do not fit its shape")
-    extent = Extent(key, data + start, row_major_strides(shape, dtype.itemsize))
+    extent = Extent(key, version, data + start, row_major_strides(shape, dtype.itemsize))
     return FileArray(name, store, dtype, shape, extent)

@@ -13,17 +13,19 @@ from zshard.engine.array import Array, Cost, blaming
 from zshard.engine.scratch import WINDOW, NDArray, scratch
 from zshard.engine.segments import Span, spans
 from zshard.format import limits
+from zshard.format.chunk import Damage
 from zshard.format.dtypes import DType
 from zshard.format.limits import is_within
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
-from zshard.storage.store import Store
+from zshard.storage.store import Blob, Store
 
 
 class Extent(NamedTuple):
     """Where a chunk's first element lies, and the bytes between its neighbours."""
 
     key: str
+    version: str  # of the file, when its header was read
     offset: int
     strides: Shape
 
@@ -47,6 +49,12 @@ def checked_key(key: object) -> str:
     if not isinstance(key, str) or {"", ".", ".."} & set(key.split("/")) or not key.isprintable():
         raise ValueError(f"it names the file {key!r}, which is outside its folder")
     return key
+
+
+def require_version(blob: Blob, version: str) -> None:
+    """With no checksums, old offsets into a new file would give garbage unnoticed."""
+    if blob.version() != version:
+        raise Damage("it has changed since it was opened")
 
 
 class StridedArray(Array):
@@ -81,6 +89,7 @@ class StridedArray(Array):
                 for span, at in window:
                     data = np.ndarray(span.box.size, out.dtype, buffer, at, extent.strides)
                     out[span.box.relative_to(box.offset).slices] = data
+            require_version(blob, extent.version)
 
     def cost(self, position: Shape, box: Box) -> Cost:
         runs = list(spans(box, self.extent(position).strides, self.dtype.itemsize, WINDOW))

@@ -18,9 +18,18 @@ from zshard.format import dtypes, values
 from zshard.format import tree as trees
 from zshard.format.limits import is_within
 from zshard.format.manifest import parsing
+from zshard.format.values import Unreadable
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
-from zshard.sources.pickles import Allowed, Namespace, NumpyArray, a_function, unpickle
+from zshard.sources.pickles import (
+    Allowed,
+    Namespace,
+    NumpyArray,
+    NumpyDType,
+    Unknown,
+    a_function,
+    unpickle,
+)
 from zshard.sources.strided import Extent, FileArray, checked_shape
 from zshard.storage.store import Blob, Section, Store
 
@@ -127,7 +136,7 @@ def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | Non
     """The saved object as a tree of arrays and plain values. `section` is an offset and a size."""
     where = store.where(key)
     with blaming(name or key, store, key), closing(store.open(key)) as blob, parsing(where):
-        start, size = section or (0, blob.size())
+        version, (start, size) = blob.version(), section or (0, blob.size())
         file = io.BufferedReader(_BlobFile(Section(blob, start, size)), 4096)
         saved, places = (_read_zip if file.peek().startswith(_ZIP_MAGIC) else _read_legacy)(
             file, where
@@ -142,15 +151,19 @@ def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | Non
             if at + length > size or (all(tensor.shape) and (last + 1) * dtype.itemsize > length):
                 raise ValueError(f"the data of {label!r} is cut short")
             strides = tuple(step * dtype.itemsize for step in tensor.strides)
-            extent = Extent(key, start + at + tensor.offset * dtype.itemsize, strides)
+            extent = Extent(key, version, start + at + tensor.offset * dtype.itemsize, strides)
             return FileArray(label, store, dtype, tensor.shape, extent)
 
         def convert(node: Any, path: trees.Path) -> Any:
             label = trees.name_of(path)
             if type(node) is _Tensor:
                 return arrays.get(node) or arrays.setdefault(node, array(label, node))
+            if isinstance(node, Unknown) or (isinstance(node, type) and issubclass(node, Unknown)):
+                return Unreadable(f"cannot read {label!r}: {node.reason}")
             if isinstance(node, NumpyArray):
                 return _MemoryArray(label, store, node.resolve())
+            if isinstance(node, NumpyDType):
+                return node.resolve()
             node = dict(node.state or {}) if isinstance(node, Namespace) else node
             if (members := trees.children(node)) is None:
                 values.encode(node, path)  # refuses a stand-in that stands for no value

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,18 @@ import zarr
 
 from zshard.engine.array import Array
 from zshard.engine.buffers import HostBuffer
-from zshard.engine.contents import Contents, LargeValue
+from zshard.engine.contents import Contents
 from zshard.engine.scratch import NDArray
-from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedValueError
+from zshard.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+    UnsupportedValueError,
+)
 from zshard.format import dtypes, zarr_dtypes
 from zshard.format import tree as trees
 from zshard.format.form import MARK
+from zshard.format.values import Unreadable
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
 from zshard.storage.local import LocalStore
@@ -36,12 +41,12 @@ def _open(store: Store, key: str = "") -> Any:
 @contextmanager
 def _blaming(store: Store, key: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Object at .* is not recognized")
-            yield
+        yield
     except Exception as error:  # zarr and its codecs raise every kind
         reason = store.without_secrets(error)
-        raise CorruptCheckpointError(f"zarr cannot read {store.where(key)}: {reason}") from None
+        outage = isinstance(error, OSError) or type(error).__module__.startswith("obstore")
+        kind = StorageError if outage else CorruptCheckpointError
+        raise kind(f"zarr cannot read {store.where(key)}: {reason}") from None
 
 
 class _ZarrArray(Array):
@@ -72,7 +77,8 @@ class _ZarrArray(Array):
 
 
 def read_group(store: Store) -> Contents:
-    with _blaming(store, ""):
+    with _blaming(store, ""), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Object at .* is not recognized")
         root = _open(store)
         members = (
             [("", root)] if isinstance(root, zarr.Array) else list(root.members(max_depth=None))
@@ -92,14 +98,10 @@ def read_group(store: Store) -> Contents:
         )
     entries = []
     for key, array in arrays.items():
-        name = key or store.split()[1]
+        name = key or "value"
         try:
             leaf: Any = _ZarrArray(name, store, key, array)
         except UnsupportedValueError as error:
-            leaf = LargeValue(partial(_refuse, name, error))
+            leaf = Unreadable(f"cannot read {name!r}: {error}")
         entries.append((tuple(name.split("/")), leaf))
     return Contents(store, "Zarr", trees.nest(entries), attrs)
-
-
-def _refuse(name: str, error: Exception) -> None:
-    raise UnsupportedValueError(f"cannot read {name!r}: {error}, or leave it out with select=")

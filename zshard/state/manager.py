@@ -18,7 +18,7 @@ from zshard.errors import (
     warn,
 )
 from zshard.format import keys, limits
-from zshard.format.manifest import is_bare_zarr
+from zshard.format.manifest import Manifest, is_bare_zarr
 from zshard.geometry.sharding import is_count
 from zshard.state.background import background
 from zshard.state.load import load_sharded
@@ -57,6 +57,7 @@ class CheckpointManager:
         self._store = locate(path, storage_options)
         self._storage_options = storage_options
         self._keep_last, self._keep_every = keep_last, keep_every
+        self._committed: set[int] = set()  # so that tidying reads no old manifest twice
         self._janitor = commit.Janitor(self._store, CHECKPOINT)
 
     def __repr__(self) -> str:
@@ -122,27 +123,46 @@ class CheckpointManager:
         names = (name for name in commit.folder_names(self._store) if name.isdecimal())
         return sorted(int(name) for name in names if name == str(int(name)))
 
-    def _is_committed(self, step: int) -> bool:
+    def _root(self, step: int) -> bytes | None:
         for store in commit.places_to_read(self._store.child(str(step))):
-            if (root := store.get(keys.METADATA, limits.DOCUMENT_BYTES)) is not None:
-                return not is_bare_zarr(root)
+            root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
+            if root is not None and not is_bare_zarr(root):
+                return root
+        return None
+
+    def _is_committed(self, step: int) -> bool:
+        return self._root(step) is not None
+
+    def _opens(self, step: int) -> bool:
+        """A step with a damaged manifest must not take the place of a sound one."""
+        with _only_warning(f"step {step} does not count among those to keep"):
+            root = self._root(step)
+            return root is not None and bool(Manifest.decode(root, self._store.where(str(step))))
         return False
 
     def _tidy(self, saved: int) -> None:
         """Runs on the first rank, after a commit that a failure here must not seem to undo."""
         with _only_warning(f"step {saved} is saved, but cleaning up after it failed"):
             folders = self._folders()
-            steps = [step for step in folders if step == saved or self._is_committed(step)]
-            if later := [step for step in steps if step > saved]:
+            known = self._committed & set(folders) | {saved}
+            self._committed = known | set(filter(self._is_committed, set(folders) - known))
+            steps = sorted(self._committed, reverse=True)
+            if later := [step for step in reversed(steps) if step > saved]:
                 warn(
                     f"saved step {saved}, but later steps exist: {listing(later)}. They are kept, "
                     f"and latest() gives {later[-1]}; delete them if the run was rolled back"
                 )
-            earlier = [step for step in steps if step <= saved]
-            for step in earlier[: -self._keep_last] if self._keep_last else ():
-                if not (self._keep_every and step % self._keep_every == 0):
-                    self._delete(step)
+            if self._keep_last is not None:
+                self._retain([step for step in steps if step < saved], self._keep_last - 1)
             self._janitor.visit([self._store.child(str(s)) for s in folders if s not in steps])
+
+    def _retain(self, newest_first: list[int], wanted: int) -> None:
+        for step in newest_first:
+            if wanted:
+                wanted -= self._opens(step)
+            elif not (self._keep_every and step % self._keep_every == 0):
+                self._committed.remove(step)
+                self._delete(step)
 
     def _delete(self, step: int) -> None:
         target = self._store.child(str(step))

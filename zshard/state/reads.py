@@ -18,6 +18,7 @@ from zshard.engine.planner import Request
 from zshard.errors import MismatchError, UnsupportedValueError
 from zshard.format import dtypes
 from zshard.format import tree as trees
+from zshard.format.values import Unreadable
 from zshard.geometry.box import Box
 from zshard.geometry.sharded import Sharded
 from zshard.pytorch import optional
@@ -74,6 +75,8 @@ class Reads:
         """A copy of a stored tree with a new tensor for each array, to be filled by `run`."""
 
         def leaf(_: trees.Path, value: Any) -> Any:
+            if type(value) is Unreadable:
+                raise value.error()
             if not isinstance(value, Array):
                 return value
             if value not in self._fresh:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from zshard.engine.graph import ITEM_BYTES, Advance, Job, run
 from zshard.engine.held import Held, Mesh, Placed
 from zshard.engine.output import Options, write_jobs, write_rank_documents
 from zshard.engine.writer import Destination, Packed
-from zshard.errors import MismatchError
+from zshard.errors import MismatchError, UnsupportedValueError
 from zshard.format import manifest, values
 from zshard.format import tree as trees
 from zshard.format.manifest import Catalog, Record
@@ -122,15 +123,21 @@ class Share:
         packs = run("write", jobs, threads=store.write_threads, advance=advance)
         if self._lazy:
             packs += self._write_lazy(destination, advance, client)
+        written = [pack for job in packs for pack in job]
         if self._values:
-            write_rank_documents(destination, [(self._own, self._values)])
-        return [pack for pack in packs if pack is not None]
+            write_rank_documents(destination, [(self._own, self._values)], written)
+        return written
 
     def _write_lazy(
         self, destination: Destination, advance: Advance, client: Any
-    ) -> list[Packed | None]:
+    ) -> list[list[Packed]]:
         from dask.base import optimize
 
+        if client is None and "distributed" in sys.modules:
+            from distributed import futures_of
+
+            if futures_of([lazy for _, lazy in self._lazy]):
+                raise UnsupportedValueError("a Dask array was persisted on a cluster; pass client=")
         destination = destination._replace(may_repeat=client is not None)
         # Optimised together, so that work which several arrays share is done once.
         arrays = optimize(*(lazy for _, lazy in self._lazy))
@@ -160,7 +167,7 @@ def _writes(held: Held, writers: Json, rank: int, global_rank: int, box: Box) ->
 
 def _write_block(
     destination: Destination, record: Record, position: Shape, advance: Advance, block: Any
-) -> Packed | None:
+) -> list[Packed]:
     box, dtype, data = record.form.grid.box(position), record.form.dtype, np.asarray(block)
     if data.shape != box.size or data.dtype.newbyteorder("=") != dtype.numpy.newbyteorder("="):
         raise MismatchError(
@@ -176,5 +183,5 @@ def packs_to_json(packs: list[Packed]) -> Json:
 
 
 def packs_from_json(replies: list[Json]) -> Iterator[Packed]:
-    for pack, scopes, numbers, entries in (pack for reply in replies for pack in reply):
-        yield Packed(pack, scopes, numbers, base64.b64decode(entries))
+    for pack, scope, numbers, entries in (pack for reply in replies for pack in reply):
+        yield Packed(pack, scope, numbers, base64.b64decode(entries))

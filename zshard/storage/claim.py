@@ -15,12 +15,15 @@ from typing import NamedTuple
 
 from zshard.errors import CheckpointExistsError, StorageError, ZshardError
 from zshard.storage.ownership import (
-    BOOKKEEPING,
+    CLAIM,
+    INVENTORY,
+    PULSE,
     ROOT_BYTES,
     Kind,
-    Owns,
     already_exists,
-    is_ours,
+    inventories,
+    is_bookkeeping,
+    listed_in,
     owner_of,
     refuse_foreign_files,
 )
@@ -29,9 +32,6 @@ from zshard.storage.store import Store
 PULSE_SECONDS = 4.0
 DEAD_SECONDS = 40.0
 
-_CLAIM = BOOKKEEPING + "claim."
-_PULSE = BOOKKEEPING + "pulse"
-_TOMBSTONE = BOOKKEEPING + "deleted"  # the root of an output that is being deleted
 _SMALL = 1024
 
 
@@ -44,7 +44,7 @@ class Signs(NamedTuple):
 
 
 def _generations(store: Store) -> list[int]:
-    suffixes = (name.removeprefix(_CLAIM) for name in store.entries()[1] if name.startswith(_CLAIM))
+    suffixes = (name.removeprefix(CLAIM) for name in store.entries()[1] if name.startswith(CLAIM))
     return [int(suffix) for suffix in suffixes if suffix.isdecimal()]
 
 
@@ -53,7 +53,7 @@ def signs_of(store: Store) -> Signs | None:
     generation = max(_generations(store), default=None)
     if generation is None:
         return None
-    return Signs(generation, store.get(f"{_CLAIM}{generation}", _SMALL), store.get(_PULSE, _SMALL))
+    return Signs(generation, store.get(f"{CLAIM}{generation}", _SMALL), store.get(PULSE, _SMALL))
 
 
 def _busy(store: Store) -> CheckpointExistsError:
@@ -79,9 +79,9 @@ class Claim:
         if signs is not None and signs != known_dead:
             signs = _wait_out(store, signs)
         self.store = store
-        self.took_over = signs is not None
         self._generation = 0 if signs is None else signs.generation + 1
-        self._key, self._nonce = f"{_CLAIM}{self._generation}", secrets.token_hex(16)
+        self._key, self._nonce = f"{CLAIM}{self._generation}", secrets.token_hex(16)
+        self.inventory = INVENTORY + self._nonce
         self.ticket = f"{self._key} {self._nonce}"
         self._stopped = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="zshard-claim", daemon=True)
@@ -97,7 +97,7 @@ class Claim:
             if self._stopped.wait(PULSE_SECONDS):
                 return
             with suppress(StorageError):  # if this lasts, the claim is lost and the commit says so
-                self.store.put(_PULSE, f"{self._nonce} {count}".encode())
+                self.store.put(PULSE, f"{self._nonce} {count}".encode())
 
     def is_held(self) -> bool:
         signs = signs_of(self.store)
@@ -109,17 +109,25 @@ class Claim:
         if self._heart.is_alive():
             self._heart.join()
 
-    def clear(self, owns: Owns) -> None:
-        """Delete an unfinished output, or the rest of a deleted one."""
-        ours = [key for key in self.store.files() if is_ours(key, owns)]
-        self.store.delete([key for key in ours if not key.startswith(BOOKKEEPING)])
-        self.store.delete([key for key in ours if key.startswith(BOOKKEEPING) and key != self._key])
+    def clear(self, kind: Kind, names: list[str]) -> bool:
+        """Delete all that these inventories list and no committed output uses, if we may."""
+        listed, files = listed_in(self.store, kind, names), list(self.store.files())
+        # Checked after the listing, so that even if we stall now, it holds nothing of a successor.
+        if not self.is_held():
+            return False
+        in_use = owner_of(self.store, kind) or (lambda _: False)
+        self.store.delete([key for key in files if listed(key) and not in_use(key)])
+        return True
 
-    def release(self) -> None:
+    def release(self, names: list[str]) -> None:
+        """Remove these inventories, our claim, and what dead claims left."""
         self.stop()
-        names = self.store.entries()[1]
-        self.store.delete([n for n in names if n.startswith(BOOKKEEPING) and n != self._key])
-        self.store.delete([self._key])
+        present = filter(is_bookkeeping, self.store.entries()[1])
+        others = set(inventories(self.store)) - set(names)
+        stale = [name for name in present if name != self._key and name not in others]
+        if self.is_held():
+            self.store.delete(stale)
+            self.store.delete([self._key])
 
 
 def is_claimed_by(store: Store, ticket: str) -> bool:
@@ -127,69 +135,65 @@ def is_claimed_by(store: Store, ticket: str) -> bool:
     return store.get(key, _SMALL) == nonce.encode()
 
 
-def _remains(store: Store, kind: Kind, claimed: bool) -> Owns:
-    """Which files of a prefix with no root are zshard's."""
-    return owner_of(store, kind, _TOMBSTONE) or (kind.might_write if claimed else lambda _: False)
-
-
 class ClaimedCommit:
-    def __init__(self, store: Store, kind: Kind) -> None:
-        refuse_foreign_files(store, _remains(store, kind, signs_of(store) is not None))
+    def __init__(self, store: Store, kind: Kind, draft: bytes) -> None:
+        refuse_foreign_files(store, kind, None)
         self.store, self._kind, self._claim = store, kind, Claim(store)
         self.ticket = self._claim.ticket
-        self._root: bytes | None = None
+        self._root_sent = False
         try:
             if owner_of(store, kind) is not None:
-                self._claim.release()
                 raise already_exists(store)
-            self._claim.clear(_remains(store, kind, self._claim.took_over))
+            store.create(self._claim.inventory, draft)
         except BaseException:
-            self._claim.stop()
+            self.abort()
             raise
 
     def commit(self, root: bytes) -> None:
         self._require_claim()
-        self._root = root
+        self._root_sent = True
         try:
             self.store.create(self._kind.root, root)
         except FileExistsError:
+            self._root_sent = False
             raise already_exists(self.store) from None
         # A successor claims and then looks for a root, so one of us sees the other.
         try:
             self._require_claim()
         except CheckpointExistsError:
-            self.store.delete([self._kind.root])
+            if self.store.get(self._kind.root, ROOT_BYTES) == root:
+                self.store.delete([self._kind.root])
             raise
-        self._claim.release()
+        # Only now, since a predecessor that seemed dead might have beaten us to the root.
+        names = inventories(self.store)
+        if names == [self._claim.inventory] or self._claim.clear(self._kind, names):
+            self._claim.release(names)
+        self._claim.stop()
 
     def _require_claim(self) -> None:
         if not self._claim.is_held():
             raise CheckpointExistsError(
-                f"another job took over {self.store.where()} after this one went silent for "
-                f"{DEAD_SECONDS:.0f} s; save again to another path"
+                f"another job took over {self.store.where()} before this one had finished; "
+                "save again to another path"
             )
 
     def abort(self, *, writers_stopped: bool = True) -> None:
-        self._claim.stop()
+        own = [self._claim.inventory]
         # Once the root has been sent it may yet land, so nothing may be deleted.
         with suppress(ZshardError):
-            if self._root is None and self._claim.is_held():
-                self._claim.clear(self._kind.might_write)
-                if writers_stopped:
-                    self._claim.release()
+            if not self._root_sent and self._claim.clear(self._kind, own) and writers_stopped:
+                self._claim.release(own)
+        self._claim.stop()
 
 
 def delete_in_place(store: Store, kind: Kind, known_dead: Signs | None = None) -> None:
     """Delete an output, root first. With `known_dead`, delete only what a crash left."""
     claim = Claim(store, known_dead)
     try:
-        root = store.get(kind.root, ROOT_BYTES)
-        if root is not None and known_dead is None:
-            store.delete([_TOMBSTONE])
-            store.create(_TOMBSTONE, root)
+        if known_dead is None and (root := store.get(kind.root, ROOT_BYTES)) is not None:
+            store.create(claim.inventory, root)
             store.delete([kind.root])
-        if root is None or known_dead is None:
-            claim.clear(_remains(store, kind, claim.took_over))
-        claim.release()
+        if claim.clear(kind, names := inventories(store)):
+            claim.release(names)
     finally:
         claim.stop()

@@ -38,9 +38,10 @@ class Commit(Protocol):
         """Clean up as far as is safe. It may follow a failed `commit`, and never raises."""
 
 
-def begin(target: Store, kind: Kind, overwrite: bool) -> Commit:
+def begin(target: Store, kind: Kind, overwrite: bool, draft: bytes) -> Commit:
+    """`draft` is like the root to come, at least in which files it lists."""
     if isinstance(target, LocalStore):
-        staging.recover(target.url)
+        staging.recover(target, kind)
         if os.path.isfile(target.url):
             raise CheckpointExistsError(f"{target.where()} is a file; choose a path for a folder")
     renamable = isinstance(target, LocalStore) and (
@@ -52,7 +53,7 @@ def begin(target: Store, kind: Kind, overwrite: bool) -> Commit:
             raise cannot_overwrite(target)
         if not overwrite:
             raise already_exists(target)
-        refuse_foreign_files(target, owns)
+        refuse_foreign_files(target, kind, owns)
     if isinstance(target, LocalStore):
         if owns is not None or not os.path.exists(target.url):
             if staged := staging.StagedCommit.begin(target, kind, overwrite):
@@ -61,7 +62,7 @@ def begin(target: Store, kind: Kind, overwrite: bool) -> Commit:
                 raise cannot_overwrite(target)
         with failing_as("save to", target.url):
             posix.make_folders(target.url)
-    return claim.ClaimedCommit(target, kind)
+    return claim.ClaimedCommit(target, kind, draft)
 
 
 def join(target: Store, ticket: str) -> Store | None:
@@ -88,16 +89,19 @@ def folder_names(parent: Store) -> set[str]:
 def delete(target: Store, kind: Kind) -> list[str]:
     """Delete a committed output. Files that zshard did not write stay, and are returned."""
     if isinstance(target, LocalStore):
-        staging.recover(target.url)
+        staging.recover(target, kind)
     owns = owner_of(target, kind)
     if owns is None:
         return []
-    foreign = list(foreign_files(target, owns))
-    movable = isinstance(target, LocalStore) and not foreign and staging.can_rename(target.url)
-    if not (movable and staging.discard(target.url)):
+    movable = isinstance(target, LocalStore) and staging.can_rename(target.url)
+    if (
+        not movable
+        or any(foreign_files(target, kind, owns))
+        or not staging.discard(target, kind, owns)
+    ):
         claim.delete_in_place(target, kind)
         _remove_if_empty(target)
-    return foreign
+    return list(foreign_files(target, kind, None))
 
 
 def _remove_if_empty(target: Store) -> None:

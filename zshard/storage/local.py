@@ -97,7 +97,7 @@ class LocalStore(Store):
         folders, files = self.entries()
         yield from files
         for folder in folders:
-            if folder == "lost+found":
+            if folder == "lost+found" and os.path.ismount(self.url):
                 continue
             if os.path.islink(self._path(folder)):
                 yield folder
@@ -148,6 +148,11 @@ class _File:
     def size(self) -> int:
         with failing_as("read", self._path):
             return os.fstat(self._fd).st_size
+
+    def version(self) -> str:
+        with failing_as("read", self._path):
+            status = os.fstat(self._fd)
+        return f"{status.st_size} {status.st_mtime_ns}"
 
     def tail(self, length: int) -> bytes:
         try:

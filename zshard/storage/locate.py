@@ -21,11 +21,15 @@ _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"} | {
 def locate(path: Location, options: StorageOptions = None) -> Store:
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
         shown = repr(path) if isinstance(path, str) else f"a {type(path).__name__}"
-        raise UnsupportedValueError(f"the first argument must be a path or URL, not {shown}")
+        raise UnsupportedValueError(f"expected a path or URL, not {shown}")
     if (flattened := re.match(r"(\w+):/[^/]", text)) and flattened[1] in _SCHEMES:
         raise UnsupportedValueError(
             f"this path starts with '{flattened[1]}:/', as a URL does after pathlib has dropped "
             "one of its slashes; pass URLs as strings"
+        )
+    if options is not None and not isinstance(options, Mapping):
+        raise UnsupportedValueError(
+            f"storage_options= takes a dict, not a {type(options).__name__}"
         )
     url = re.fullmatch(r"([A-Za-z][\w+.-]*)://([^/]*)(.*)", text, re.DOTALL)
     if url is None or url[1].lower() == "file":

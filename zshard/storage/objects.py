@@ -41,7 +41,10 @@ def _client(bucket: str, options: Mapping[str, Any]) -> Any:
     for known_bucket, known_options, client in _clients:
         if (known_bucket, known_options) == (bucket, options):
             return client
-    settings = dict(options)
+    # A key pasted or read from a file often ends in a newline.
+    settings: dict[str, Any] = {
+        k: v.strip() if isinstance(v, str) else v for k, v in options.items()
+    }
     if bucket.startswith("s3"):
         settings = {_FSSPEC_NAMES.get(name, name): value for name, value in settings.items()}
     endpoints = [value for name, value in settings.items() if "endpoint" in name.lower()]
@@ -53,6 +56,11 @@ def _client(bucket: str, options: Mapping[str, Any]) -> Any:
     client = obstore.store.from_url(bucket, **settings)
     _clients[:] = [(bucket, options, client), *_clients[:7]]
     return client
+
+
+def _is_panic(error: BaseException) -> bool:
+    """obstore panics on a malformed endpoint or header, and its class cannot be imported."""
+    return type(error).__name__ == "PanicException"
 
 
 class ObjectStore(Store):
@@ -90,7 +98,7 @@ class ObjectStore(Store):
             text = text[:start] + " ".join(re.findall(r"<(?:Code|Message)>([^<]*)", text))
         for name, value in self._options.items():
             if isinstance(value, str) and len(value) > 3 and not _NOT_SECRET.search(name.lower()):
-                text = text.replace(value, "***")
+                text = text.replace(value.strip() or value, "***")
         return text
 
     def _call(self, doing: str, key: str, request: Callable[[Any, str], T]) -> T:
@@ -109,8 +117,11 @@ class ObjectStore(Store):
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
                 failure = FileExistsError(self.where(key))
                 break
-            except (exceptions.BaseError, OSError) as error:
+            except BaseException as error:
+                if not isinstance(error, exceptions.BaseError | OSError) and not _is_panic(error):
+                    raise
                 reason = self.without_secrets(error)
+                _clients.clear()  # so that credentials renewed in the environment are picked up
                 if "416 Range" in reason or "Wanted range" in reason:
                     failure = EOFError()
                     break
@@ -195,6 +206,10 @@ class _Object:
             self.tail(1)  # a reply to HEAD has no body, so ask again in a way that says why
             raise
 
+    def version(self) -> str:
+        meta = self._store._call("read", self._key, obstore.head)
+        return f"{meta['size']} {meta['e_tag']}"
+
     def tail(self, length: int) -> bytes:
         if self._store.url.startswith(("az", "abfs")):  # Azure has no suffix ranges
             size = int(self._store._call("read", self._key, obstore.head)["size"])
@@ -206,9 +221,10 @@ class _Object:
         try:
             return self._store._call("read", self._key, fetch)
         except (EOFError, StorageError):
-            if self._store._call("read", self._key, obstore.head)["size"]:
-                raise
-            return b""  # stores disagree on how to refuse a range of an empty object
+            with suppress(StorageError):  # stores disagree on how to refuse a range of nothing
+                if not self._store._call("read", self._key, obstore.head)["size"]:
+                    return b""
+            raise
 
     def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         starts = [start for start, _ in ranges]

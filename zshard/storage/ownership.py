@@ -1,6 +1,9 @@
 """Which files in a folder zshard wrote. It deletes no others."""
 
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from zshard.errors import CheckpointExistsError, listing
@@ -9,9 +12,11 @@ from zshard.storage.store import Store
 
 Owns = Callable[[str], bool]
 
-# Files with this prefix, at the top of a folder, record a write or deletion in progress.
-BOOKKEEPING = "_zshard."
 ROOT_BYTES = 256 << 20
+# At the top of a folder, these record a write or deletion in place. An inventory is a copy or
+# draft of a root, which says what an output consists of while it has no root.
+CLAIM, PULSE, INVENTORY = "_zshard.claim.", "_zshard.pulse", "_zshard.inventory."
+_BOOKKEEPING = re.compile(r"_zshard\.(claim\.\d+|pulse|inventory\.[0-9a-f]{32})")
 
 
 class Kind(NamedTuple):
@@ -19,25 +24,46 @@ class Kind(NamedTuple):
 
     root: str  # the file whose presence commits it
     owner: Callable[[bytes, str], Owns | None]  # from the root and its location; None if not ours
-    might_write: Owns  # for what a crash left, which has no root to ask
 
 
-def owner_of(store: Store, kind: Kind, root: str | None = None) -> Owns | None:
+def is_bookkeeping(key: str) -> bool:
+    return _BOOKKEEPING.fullmatch(TEMPORARY.sub("", key)) is not None
+
+
+def owner_of(store: Store, kind: Kind) -> Owns | None:
     """What the committed output in this store consists of, or None if there is none."""
-    data = store.get(root or kind.root, ROOT_BYTES)
-    return None if data is None else kind.owner(data, store.where(root or kind.root))
+    data = store.get(kind.root, ROOT_BYTES)
+    return None if data is None else kind.owner(data, store.where(kind.root))
 
 
-def is_ours(key: str, owns: Owns) -> bool:
-    return key.startswith(BOOKKEEPING) or owns(TEMPORARY.sub("", key))
+def inventories(store: Store) -> list[str]:
+    names = store.entries()[1]
+    return [name for name in names if name.startswith(INVENTORY) and _BOOKKEEPING.fullmatch(name)]
 
 
-def foreign_files(store: Store, owns: Owns) -> Iterator[str]:
-    return (key for key in store.files() if not is_ours(key, owns))
+def listed_in(store: Store, kind: Kind, names: list[str]) -> Owns:
+    """What these inventories account for. That is never the root, which only a commit makes."""
+    owners = []
+    for name in names:
+        with suppress(CheckpointExistsError):  # cut short by a crash, before any other write
+            owners.append(kind.owner(store.get(name, ROOT_BYTES) or b"", store.where(name)))
+
+    def owns(key: str) -> bool:
+        return key != kind.root and any(each and each(TEMPORARY.sub("", key)) for each in owners)
+
+    return owns
 
 
-def refuse_foreign_files(store: Store, owns: Owns) -> None:
-    if found := [key for key, _ in zip(foreign_files(store, owns), range(3), strict=False)]:
+def foreign_files(store: Store, kind: Kind, committed: Owns | None) -> Iterator[str]:
+    unfinished = listed_in(store, kind, inventories(store))
+    for key in store.files():
+        ours = is_bookkeeping(key) or (committed and committed(TEMPORARY.sub("", key)))
+        if not ours and not unfinished(key):
+            yield key
+
+
+def refuse_foreign_files(store: Store, kind: Kind, committed: Owns | None) -> None:
+    if found := list(islice(foreign_files(store, kind, committed), 3)):
         raise CheckpointExistsError(
             f"{store.where()} holds files that zshard did not write, such as {listing(found)}, "
             "and it never deletes those; move them away, or choose another path"

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import mmap
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,6 +16,7 @@ UNSUPPORTED = frozenset(
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _sync_file_range = getattr(_libc, "sync_file_range", None)
+_LOCK_SECONDS = 3.0
 _HUGE_PAGE = 2 << 20
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = _SYNC_FILE_RANGE_WRITE = 2
@@ -92,8 +94,10 @@ def folder_lock(path: str) -> Iterator[None]:
     """Take turns with other savers in a folder, where the file system allows."""
     fd = os.open(path, os.O_RDONLY)
     try:
-        with suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_EX)
+        # Not for ever: a command run under flock(1) holds the lock for as long as it lives.
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while try_lock(fd) is False and time.monotonic() < deadline:
+            time.sleep(0.002)
         yield
     finally:
         unlock_and_close(fd)

@@ -12,10 +12,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from zshard.errors import warn
+from zshard.errors import CheckpointExistsError, warn
 from zshard.storage import posix
 from zshard.storage.local import LocalStore, failing_as
-from zshard.storage.ownership import Kind, already_exists, owner_of, refuse_foreign_files
+from zshard.storage.ownership import (
+    Kind,
+    Owns,
+    already_exists,
+    foreign_files,
+    owner_of,
+    refuse_foreign_files,
+)
+from zshard.storage.store import Store
 
 _WORK = re.compile(r"\.(.*)\.zshard-[0-9a-f]{16}", re.DOTALL)
 ASIDE = re.compile(r"\.(.*)\.zshard-old", re.DOTALL)
@@ -51,9 +59,10 @@ class Workspace:
         self._lock: int | None = os.open(f"{self.folder}/lock", os.O_RDWR | os.O_CREAT, 0o666)
         posix.try_lock(self._lock)
 
-    def take(self, path: str) -> None:
+    def take(self, path: str) -> str:
         """Move a folder in here, to be deleted."""
-        os.rename(path, f"{self.folder}/{secrets.token_hex(4)}")
+        os.rename(path, taken := f"{self.folder}/{secrets.token_hex(4)}")
+        return taken
 
     def remove(self) -> None:
         if self._lock is not None:
@@ -101,27 +110,40 @@ def _is_dead(folder: str) -> bool:
         posix.unlock_and_close(fd)
 
 
-def recover(path: str) -> None:
+def recover(target: Store, kind: Kind) -> None:
     """Undo what crashed saves to this path left behind."""
-    parent = os.path.dirname(path)
+    path, parent = target.url, os.path.dirname(target.url)
     if not os.path.isdir(parent):
         return
     with failing_as("clean up beside", path):
         if os.path.isdir(aside(path)):
             with _workspace(path) as workspace, posix.folder_lock(parent):
-                _settle_aside(path, workspace)
+                _settle_aside(target, kind, workspace)
         with suppress(PermissionError):
             sweep(parent, _stem(path))
 
 
-def _settle_aside(path: str, workspace: Workspace) -> None:
-    if not os.path.isdir(aside(path)):
+def _settle_aside(target: Store, kind: Kind, workspace: Workspace) -> None:
+    path, old = target.url, aside(target.url)
+    if not os.path.isdir(old):
         return
-    if os.path.isdir(path) and os.listdir(path):
-        workspace.take(aside(path))
+    if owner_of(target, kind) is not None:
+        workspace.take(old)
+    elif not os.path.isdir(path) or not os.listdir(path):
+        os.rename(old, path)
     else:
-        os.rename(aside(path), path)
+        raise CheckpointExistsError(
+            f"a crashed overwrite left the checkpoint at {old!r}, and {path!r} now holds files "
+            "that zshard did not write; move those away, and it will be put back"
+        )
     posix.sync_folder(os.path.dirname(path))
+
+
+def _rescue_latecomers(doomed: str, target: Store, kind: Kind, owns: Owns) -> None:
+    """Put back files that others wrote between our look at a folder and our moving it."""
+    for key in list(foreign_files(LocalStore(doomed), kind, owns)):
+        posix.make_folders(os.path.dirname(f"{target.url}/{key}"))
+        os.rename(f"{doomed}/{key}", f"{target.url}/{key}")
 
 
 @contextmanager
@@ -138,16 +160,17 @@ def can_rename(path: str) -> bool:
     return not os.path.ismount(path) and os.access(os.path.dirname(path), os.W_OK | os.R_OK)
 
 
-def discard(path: str) -> bool:
+def discard(target: Store, kind: Kind, owns: Owns) -> bool:
     """Delete a folder, which vanishes from its path at once. False if it cannot be renamed."""
-    parent = os.path.dirname(path)
+    path, parent = target.url, os.path.dirname(target.url)
     with failing_as("delete", path), _workspace(path) as workspace:
         try:
-            workspace.take(path)
+            doomed = workspace.take(path)
         except OSError as error:
             if error.errno in posix.UNSUPPORTED:
                 return False
             raise
+        _rescue_latecomers(doomed, target, kind, owns)
         posix.sync_folder(parent)
     return True
 
@@ -183,7 +206,7 @@ class StagedCommit:
         self.store.put(self._kind.root, root)
         path = self._target.url
         with failing_as("commit", path), posix.folder_lock(os.path.dirname(path)):
-            _settle_aside(path, self._workspace)
+            _settle_aside(self._target, self._kind, self._workspace)
             try:
                 os.rename(self.store.url, path)
             except OSError as error:
@@ -191,7 +214,7 @@ class StagedCommit:
                     raise
                 self._replace(path)
             posix.sync_folder(os.path.dirname(path))
-            _settle_aside(path, self._workspace)
+            _settle_aside(self._target, self._kind, self._workspace)
         self._workspace.remove()
 
     def _replace(self, path: str) -> None:
@@ -199,16 +222,18 @@ class StagedCommit:
         owns = owner_of(self._target, self._kind) if self._overwrite else None
         if owns is None:
             raise already_exists(self._target) from None
-        refuse_foreign_files(self._target, owns)
+        refuse_foreign_files(self._target, self._kind, owns)
         with suppress(OSError):
             shutil.copymode(path, self.store.url)
+        old = self.store.url
         if not posix.exchange(self.store.url, path):
-            os.rename(path, aside(path))
+            os.rename(path, old := aside(path))
             try:
                 os.rename(self.store.url, path)
             except OSError:
-                os.rename(aside(path), path)
+                os.rename(old, path)
                 raise
+        _rescue_latecomers(old, self._target, self._kind, owns)
 
     def abort(self, *, writers_stopped: bool = True) -> None:
         self._workspace.remove()

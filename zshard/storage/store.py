@@ -19,6 +19,9 @@ class Blob(Protocol):
 
     def size(self) -> int: ...
 
+    def version(self) -> str:
+        """Something that changes when the object is replaced."""
+
     def tail(self, length: int) -> bytes:
         """The last `length` bytes, or fewer if the object is shorter."""
 
@@ -124,6 +127,9 @@ class Section:
 
     def size(self) -> int:
         return self._size
+
+    def version(self) -> str:
+        return self._blob.version()
 
     def tail(self, length: int) -> bytes:
         length = min(length, self._size)
