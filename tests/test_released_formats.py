@@ -118,6 +118,11 @@ def test_zshard_and_a_reader_written_from_the_docs_open_it(saved):
         2,
         {"made by": "0.1.0"},
     )
+    assert [form["tile"] for form in Reader(saved).manifest["forms"][:3]] == [
+        [33, 256],
+        [32, 256],
+        None,
+    ]
     assert checkpoint["arrays/rectilinear"].chunks == ((32, 64), (256,))
     tree = zshard.load_sharded(saved, select=["arrays", "tied", "values", "stream"])
     assert tree.pop("stream").read() == b"ab"

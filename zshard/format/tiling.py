@@ -15,6 +15,7 @@ _STRIPS = 8
 _STRIP_BYTES = 256
 _SMALL_TENSOR = 64 << 10
 _TILE_SMALLEST, _TILE_LOW, _TILE_HIGH = 8 << 10, 128 << 10, 1 << 20
+_BETTER_THAN_BARE = 16 << 10
 _BLOCKS_PER_TENSOR = 64
 _BLOCK_LOW, _BLOCK_HIGH = 4 << 10, 128 << 10
 
@@ -41,7 +42,7 @@ def _regular_tile(itemsize: int, grid: Grid) -> Shape | None:
     # Tiles that also divide the short last chunk need no padding.
     exact = tuple(map(math.gcd, grid.steps, grid.shape))
     for unit in (grid.steps, exact):
-        tile = _tile(itemsize, grid.shape, unit)
+        tile = _tile(itemsize, grid.shape, unit, _TILE_SMALLEST)
         padded = math.prod(-(-n // edge) * edge for n, edge in zip(grid.shape, tile, strict=True))
         tidy = padded * itemsize - nbytes <= max(_SMALL_TENSOR, nbytes // 16)
         if tidy and (unit == grid.steps or math.prod(tile) * itemsize >= _STRIP_BYTES):
@@ -51,15 +52,15 @@ def _regular_tile(itemsize: int, grid: Grid) -> Shape | None:
 
 def _rectilinear_tile(itemsize: int, grid: Grid) -> Shape | None:
     unit = tuple(math.gcd(*grid.edges(dim)) for dim in range(len(grid.shape)))
-    tile = _tile(itemsize, grid.shape, unit)
-    return tile if math.prod(tile) * itemsize >= _TILE_SMALLEST * 2 else None
+    tile = _tile(itemsize, grid.shape, unit, _BETTER_THAN_BARE)
+    return tile if math.prod(tile) * itemsize >= _BETTER_THAN_BARE else None
 
 
-def _tile(itemsize: int, shape: Shape, unit: Shape) -> Shape:
-    """Choose a tile whose edges divide `unit`."""
+def _tile(itemsize: int, shape: Shape, unit: Shape, smallest: int) -> Shape:
+    """Choose a tile whose edges divide `unit`, with no strip so narrow that it is under `smallest`."""
     edges = list(unit)
     if len(shape) >= 2:
-        edges[-1] = _strip_width(itemsize, shape[-1], unit)
+        edges[-1] = _strip_width(itemsize, shape[-1], unit, smallest)
     nbytes = itemsize
     for dim in reversed(range(len(edges))):
         stacked = dim < len(edges) - 2
@@ -68,8 +69,8 @@ def _tile(itemsize: int, shape: Shape, unit: Shape) -> Shape:
     return tuple(edges)
 
 
-def _strip_width(itemsize: int, width: int, unit: Shape) -> int:
-    narrowest = max(_STRIP_BYTES, _TILE_SMALLEST / math.prod(unit[:-1])) / itemsize
+def _strip_width(itemsize: int, width: int, unit: Shape, smallest: int) -> int:
+    narrowest = max(_STRIP_BYTES, smallest / math.prod(unit[:-1])) / itemsize
     ideal = max(width / _STRIPS, narrowest)
     widths = [d for d in _divisors(unit[-1]) if d >= max(narrowest, ideal / 4)] or [unit[-1]]
     return min(widths, key=lambda candidate: abs(math.log(candidate / ideal)))
