@@ -1,6 +1,8 @@
 """What a release has made public must stay. Add to these lists, and never take away."""
 
 import inspect
+import subprocess
+import sys
 from operator import attrgetter
 
 import pytest
@@ -71,3 +73,7 @@ def test_nothing_else_is_exported():
     functions = [name for name in SIGNATURES if "." not in name]
     assert sorted(zshard.__all__) == sorted([*functions, *ERRORS, *OTHERS.split()])
     assert zshard.dcp.__all__ == ["Reader", "Writer"]
+
+
+def test_dcp_needs_no_import_of_its_own():
+    subprocess.run([sys.executable, "-c", "import zshard; zshard.dcp.Writer"], check=True)

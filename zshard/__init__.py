@@ -3,6 +3,9 @@
 Only the names exported here and by `zshard.dcp` are public.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from zshard.browse.checkpoint import Checkpoint, open
 from zshard.browse.lazy import LazyArray
 from zshard.browse.plan import Plan
@@ -72,3 +75,12 @@ def register_zarr_dtypes() -> None:
     from zshard.format import zarr_dtypes
 
     zarr_dtypes.register()
+
+
+if not TYPE_CHECKING:  # a checker would take any misspelt name for a module
+
+    def __getattr__(name: str) -> object:
+        # zshard.dcp imports torch, so it waits until it is first used.
+        if name == "dcp":
+            return importlib.import_module("zshard.dcp")
+        raise AttributeError(f"module 'zshard' has no attribute {name!r}")

@@ -215,9 +215,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if isinstance(error, zshard.StorageError | zshard.CorruptCheckpointError)
             else BAD_REQUEST
         )
-    except (
-        Exception
-    ) as error:  # a lost cluster, say; Python's own code for this would mean "differs"
+    except Exception as error:
+        # A lost cluster, say. Python would exit with 1, which here means "they differ".
         _say("error", f"{type(error).__name__}: {error}")
         return FAILED
     finally:
