@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from zshard.engine import planner
-from zshard.engine.array import Array
+from zshard.engine.array import Array, Read
 from zshard.engine.buffers import HostBuffer, Sink, new_array
 from zshard.engine.planner import Request
 from zshard.engine.scratch import NDArray, scratch_array
@@ -33,7 +33,7 @@ def read_index(array: Array, index: Any, dtype: DType, *, in_task: bool = False)
             requests = [
                 Request(array, box, sink, box.offset, dtype) for box in _runs(bounds, wanted, dtype)
             ]
-        planner.read(requests, in_task=in_task)
+        (planner.read_here if in_task else planner.read)(requests)
     return out[rest]
 
 
@@ -105,7 +105,7 @@ class _Picker:
     def __init__(self, out: NDArray, wanted: list[Wanted]) -> None:
         self._out, self._wanted = out, [np.asarray(indices) for indices in wanted]
 
-    def fill(self, box: Box, read: Callable[[NDArray], None]) -> None:
+    def fill(self, box: Box, read: Read) -> None:
         edges = zip(self._wanted, box.offset, box.stop, strict=True)
         places = [slice(*np.searchsorted(indices, (start, stop))) for indices, start, stop in edges]
         picks = [

@@ -47,7 +47,7 @@ class Plan(Shown):
         self._readings: dict[str, Reading] = {}
         for name, array in self._arrays.items():
             layout = self._assignment.layouts[name]
-            if (key := (array.cost_key, layout)) not in known:
+            if (key := (array.likeness, layout)) not in known:
                 known[key] = self._reading(name)
             self._readings[name] = distinct[array, layout] = known[key]
         self.bytes_needed, self.bytes_read, self.requests = _total(list(distinct.values()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import zarr
@@ -13,6 +14,7 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zshard.engine.array import Array
 from zshard.engine.reader import StoredArray
 from zshard.engine.stored import GROUP
+from zshard.engine.tiles import check_whole
 from zshard.errors import UnsupportedValueError, listing
 from zshard.format import chunk, keys, zarr_dtypes
 from zshard.format.tree import Path
@@ -70,20 +72,17 @@ class _View(Store):
             return None
         array, position = found
         tiling = chunk.tiling_of(array.record.form, position)
-        with array.open_chunk(position) as blob:
+        with ExitStack() as held:
             # A missing or foreign chunk raises here, where zarr would return the fill value.
-            places, sums = array.read_tail(blob, position, tiling)
+            blob, blame = array.open_chunk(position, held)
+            held.enter_context(blame)
+            tail = array.read_tail(blob, position, tiling)
             size = blob.size() if tiling.indexed else tiling.tile_bytes + chunk.CHECKSUM.size
             span = range(size)[_slice(wanted)]
             data = read_bytes(blob, span.start, len(span))
-            for tile, (start, length) in enumerate(zip(places[::2], places[1::2], strict=True)):
+            for tile, (start, length) in enumerate(zip(tail.offsets, tail.sizes, strict=True)):
                 if span.start <= start and start + length <= span.stop:
-                    sealed = memoryview(data)[start - span.start :][:length]
-                    if (
-                        chunk.crc32c(chunk.unseal(sealed, f"tile {tile}"))
-                        != sums[(tile + 1) * tiling.blocks - 1]
-                    ):
-                        raise chunk.Damage(f"tile {tile} fails its checksum")
+                    check_whole(tiling, tail, tile, memoryview(data)[start - span.start :][:length])
         return data
 
     async def get(

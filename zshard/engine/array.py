@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,6 +18,9 @@ from zshard.format.manifest import Framework
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
 from zshard.storage.store import Store
+
+# Fills an array of the carrier dtype, of any strides.
+Read = Callable[[NDArray], None]
 
 
 class Cost(NamedTuple):
@@ -53,8 +56,8 @@ class Array(ABC):
         return secrets.token_hex(16)
 
     @property
-    def cost_key(self) -> Hashable:
-        """Equal for arrays whose reads cost the same."""
+    def likeness(self) -> Hashable:
+        """Equal for arrays that divide into the same parts, at the same cost."""
         return self
 
     @property
@@ -71,18 +74,19 @@ class Array(ABC):
         return None
 
     @abstractmethod
-    def read(self, position: Shape, box: Box, out: NDArray) -> None:
-        """Fill `out`, of the carrier dtype and any strides, from a box of one chunk."""
+    def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
+        """Get ready to read a box of one chunk. What stays open until then goes on `held`."""
 
-    def cost(self, position: Shape, box: Box) -> Cost:
-        """What `read` asks of the store."""
-        return Cost(box.volume * self.dtype.itemsize, 1)
+    def cost(self, position: Shape, boxes: list[Box]) -> Cost:
+        """What reading these boxes of one chunk asks of the store."""
+        return Cost(sum(box.volume for box in boxes) * self.dtype.itemsize, len(boxes))
 
     def verify(self, position: Shape) -> None:
         """Read one whole chunk, and check all that the format lets us check."""
         for part in self.parts(self.grid.box(position)):
-            out = scratch_array("verify", part.in_chunk.size, self.dtype.carrier)
-            self.read(position, part.in_chunk, out)
+            with ExitStack() as held:
+                out = scratch_array("verify", part.in_chunk.size, self.dtype.carrier)
+                self.open(position, part.in_chunk, held)(out)
 
     def parts(self, box: Box) -> Iterator[Part]:
         """The overlap reads for a box."""
@@ -96,24 +100,24 @@ class Array(ABC):
             for piece in overlap.split_on_tiles(self.tile or chunk.size, most):
                 yield Part(position, piece, piece.relative_to(origin))
 
-    def read_box(self, box: Box, out: NDArray) -> None:
-        """Read any box on this thread."""
-        for part in self.parts(box):
-            self.read(part.position, part.in_chunk, out[part.in_request.slices])
-
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
 
 
-@contextmanager
-def blaming(what: str, store: Store, key: str) -> Iterator[None]:
-    """Report missing or damaged bytes as an error that names the tensor and the file."""
-    try:
-        yield
-    except (FileNotFoundError, EOFError, Damage) as error:
+class blaming:
+    """Reports missing or damaged bytes as an error that names the tensor and the file."""
+
+    def __init__(self, what: str, store: Store, key: str) -> None:
+        self._what, self._store, self._key = what, store, key
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or not isinstance(error, FileNotFoundError | EOFError | Damage):
+            return
         reason = "it is missing" if isinstance(error, FileNotFoundError) else "it is cut short"
         raise CorruptCheckpointError(
-            f"cannot read {what!r} from {store.where(key)}: "
+            f"cannot read {self._what!r} from {self._store.where(self._key)}: "
             f"{error if isinstance(error, Damage) else reason}. If the checkpoint was being "
             "replaced, open it again; otherwise restore the file, or load the rest with select="
         ) from None

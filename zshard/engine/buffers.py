@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -11,8 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from fastcrc import crc64
 
-from zshard.engine.array import Array
-from zshard.engine.casting import cast
+from zshard.engine.array import Read
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
 from zshard.format.dtypes import DType
 from zshard.geometry.box import Box, Shape
@@ -24,7 +23,7 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
-    def fill(self, box: Box, read: Callable[[NDArray], None]) -> None:
+    def fill(self, box: Box, read: Read) -> None:
         """Have `read` write a box of at most one window, as the carrier dtype."""
 
 
@@ -34,6 +33,18 @@ class Buffer(Source, Sink, Protocol):
     def fingerprint(self, box: Box) -> str:
         """A checksum of all the bytes of a box, to compare copies."""
 
+    def obstacle(self) -> str | None:
+        """Why it cannot be filled, if it cannot."""
+
+
+EXPANDED = "is expanded, so its elements share memory; copy it first"
+
+
+def is_expanded(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    if 0 not in strides or 0 in shape:
+        return False
+    return any(length > 1 and not step for length, step in zip(shape, strides, strict=True))
+
 
 class HostBuffer:
     def __init__(self, array: NDArray, dtype: DType) -> None:
@@ -42,25 +53,30 @@ class HostBuffer:
         self._dtype = dtype
 
     def view(self, box: Box) -> NDArray:
-        view: NDArray = self._array[box.slices]
+        view: NDArray = self._array if box.size == self._array.shape else self._array[box.slices]
         return view
 
     def fetch(self, box: Box) -> NDArray:
         data = self.view(box)
         return data.astype(self._dtype.numpy).view(self._dtype.carrier) if self._swapped else data
 
-    def fill(self, box: Box, read: Callable[[NDArray], None]) -> None:
+    def fill(self, box: Box, read: Read) -> None:
         if self._swapped:
             read(native := scratch_array("swap", box.size, self._dtype.carrier))
             self._array[box.slices] = native.view(self._dtype.numpy)
         else:
-            read(self._array[box.slices])
+            read(self.view(box))
 
     def fingerprint(self, box: Box) -> str:
         checksum = 0
         for piece in box.split(WINDOW // self._dtype.itemsize):
             checksum = crc64.xz(as_bytes(self.fetch(piece)), checksum)
         return f"{checksum:x}"
+
+    def obstacle(self) -> str | None:
+        if not self._array.flags.writeable:
+            return "is a read-only array; pass a writable copy"
+        return EXPANDED if is_expanded(self._array.shape, self._array.strides) else None
 
 
 def new_array(shape: Shape, dtype: DType) -> NDArray:
@@ -97,24 +113,3 @@ class Shifted:
 
     def fetch(self, box: Box) -> NDArray:
         return self.source.fetch(box.shift(self.by))
-
-
-@dataclass(frozen=True)
-class ArraySource:
-    """A stored array as the source of a write, cast on the way if need be."""
-
-    array: Array
-    dtype: DType
-
-    def fetch(self, box: Box) -> NDArray:
-        out = scratch_array("source", box.size, self.dtype.carrier)
-        if self.dtype == self.array.dtype:
-            self.array.read_box(box, out)
-            return out
-        for piece in box.split(WINDOW // self.array.dtype.itemsize):
-            self.array.read_box(
-                piece, stored := scratch_array("cast", piece.size, self.array.dtype.carrier)
-            )
-            into = out[piece.relative_to(box.offset).slices]
-            cast(self.array.name, stored, self.array.dtype, into, self.dtype)
-        return out

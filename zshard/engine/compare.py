@@ -10,7 +10,8 @@ import numpy as np
 
 from zshard.engine.array import Array
 from zshard.engine.casting import widened
-from zshard.engine.scratch import WINDOW, NDArray, scratch_array
+from zshard.engine.planner import ArraySource
+from zshard.engine.scratch import WINDOW, NDArray
 from zshard.geometry.box import Box
 
 _ELEMENTS = 1 << 17
@@ -41,8 +42,8 @@ def comparison_boxes(first: Array, second: Array, box: Box) -> Iterator[Box]:
 
 def gap_in(first: Array, second: Array, box: Box) -> Gap:
     """Compare one of `comparison_boxes`: by bits if the dtypes are equal, else by value."""
-    first.read_box(box, ours := scratch_array("first", box.size, first.dtype.carrier))
-    second.read_box(box, theirs := scratch_array("second", box.size, second.dtype.carrier))
+    ours = ArraySource(first, first.dtype, "first").fetch(box)
+    theirs = ArraySource(second, second.dtype, "second").fetch(box)
     total = Gap()
     for piece in Box.whole(box.size).split(_ELEMENTS):
         a, b = ours[piece.slices].ravel(), theirs[piece.slices].ravel()

@@ -77,7 +77,8 @@ class Encoder:
         """Yield a chunk's tiles as the buffer fills, and return its tail."""
         form = item.record.form
         tiling = chunk.tiling_of(form, item.position)
-        places, sums = [ABSENT] * (2 * tiling.tiles), [0] * (tiling.tiles * tiling.blocks)
+        offsets, sizes = [ABSENT] * tiling.tiles, [ABSENT] * tiling.tiles
+        sums = [0] * (tiling.tiles * tiling.blocks)
         in_array, offset = form.grid.box(item.position), 0
         fetch = partial(_fetch_padded, item, in_array, self._advance)
         # A band of tiles at a time, which a row-major source delivers in one read.
@@ -91,12 +92,12 @@ class Encoder:
                 written = self._plain_band(next(pieces), band.size, tiling)
             for position, (size, running) in zip(band.points(), written, strict=True):
                 number = flat_index(position, tiling.counts)
-                places[2 * number : 2 * number + 2] = offset, size
+                offsets[number], sizes[number] = offset, size
                 sums[number * tiling.blocks : (number + 1) * tiling.blocks] = running
                 offset += size
             yield from self._flush_if_full()
         identity = Identity(self._save_id, item.record.scope, item.number)
-        return chunk.encode_tail(tiling, identity, Tail(places, sums))
+        return chunk.encode_tail(tiling, identity, Tail(offsets, sizes, sums))
 
     def _plain_band(self, data: NDArray, counts: Shape, tiling: Tiling) -> list[_Written]:
         size = tiling.tile_bytes + CHECKSUM.size

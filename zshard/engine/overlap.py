@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from zshard.engine.buffers import ArraySource, HostBuffer
-from zshard.engine.planner import Request
+from zshard.engine.buffers import HostBuffer
+from zshard.engine.planner import ArraySource, Request
 from zshard.engine.scratch import WINDOW, NDArray
 from zshard.errors import MismatchError
 from zshard.geometry.box import Box
@@ -39,7 +39,7 @@ def _neighbours(requests: Sequence[Request]) -> Iterator[list[_Target]]:
     end = 0
     for (start, stop), number in sorted((byte_bounds(t[1]), n) for n, t in enumerate(targets)):
         if start >= end:
-            yield group
+            yield from [group] if len(group) > 1 else ()
             group = []
         group.append(targets[number])
         end = max(end, stop)

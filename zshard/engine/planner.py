@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from zshard.engine.array import Array, Cost, Part
-from zshard.engine.buffers import Sink
+from zshard.engine.array import Array, Cost, Read
+from zshard.engine.buffers import HostBuffer, Sink
 from zshard.engine.casting import cast
 from zshard.engine.graph import Advance, Job, batched, ignore, run
-from zshard.engine.scratch import WINDOW, scratch_array
+from zshard.engine.scratch import WINDOW, NDArray, scratch_array
 from zshard.format.dtypes import DType
 from zshard.geometry.box import Box, Shape
+
+# This many parts are opened before the first is read, so that the storage works ahead of us.
+_OPEN_AT_ONCE = 16
 
 
 class Request(NamedTuple):
@@ -29,52 +35,84 @@ class Request(NamedTuple):
         return self.box.volume * self.array.dtype.itemsize
 
 
+class _Piece(NamedTuple):
+    position: Shape
+    in_chunk: Box
+    in_sink: Box
+    nbytes: int
+
+
+_Planned = tuple[Request, _Piece]
+
+
+def _plan(requests: Iterable[Request]) -> Iterator[_Planned]:
+    known: dict[Hashable, list[_Piece]] = {}  # a model has few distinct shapes
+    for request in requests:
+        array, box, _, start, _ = request
+        if (pieces := known.get(key := (array.likeness, box, start))) is None:
+            pieces = known[key] = [
+                _Piece(position, within, out.shift(start), within.volume * array.dtype.itemsize)
+                for position, within, out in array.parts(box)
+            ]
+        for piece in pieces:
+            yield request, piece
+
+
 def cost_of(array: Array) -> Cost:
-    costs = [
-        array.cost(part.position, part.in_chunk) for part in array.parts(Box.whole(array.shape))
-    ]
+    boxes: dict[Shape, list[Box]] = defaultdict(list)
+    for part in array.parts(Box.whole(array.shape)):
+        boxes[part.position].append(part.in_chunk)
+    costs = [array.cost(*chunk) for chunk in boxes.items()]
     return Cost(sum(cost.nbytes for cost in costs), sum(cost.requests for cost in costs))
 
 
-Read = tuple[Request, Part]
+def read(requests: Sequence[Request], advance: Advance = ignore) -> None:
+    """Fill every sink, on a pool of threads."""
+    if stores := {request.array.store for request in requests}:
+        most = min(store.task_bytes for store in stores)
+        jobs = [
+            Job(partial(_execute, batch), sum(piece.nbytes for _, piece in batch))
+            for batch in batched(_plan(requests), lambda planned: planned[1].nbytes, most)
+        ]
+        run("read", jobs, threads=max(store.read_threads for store in stores), advance=advance)
 
 
-def _nbytes(read: Read) -> int:
-    request, part = read
-    return part.in_chunk.volume * request.array.dtype.itemsize
+def read_here(requests: Sequence[Request]) -> None:
+    """Fill every sink on this thread, as a task of another graph must."""
+    _execute(list(_plan(requests)), ignore)
 
 
-def _reads(requests: Iterable[Request]) -> Iterator[Read]:
-    return ((request, part) for request in requests for part in request.array.parts(request.box))
+@dataclass(frozen=True)
+class ArraySource:
+    """A stored array as a source, cast on the way if need be."""
+
+    array: Array
+    dtype: DType
+    buffer: str = "source"  # two sources in use at once need two
+
+    def fetch(self, box: Box) -> NDArray:
+        out = scratch_array(self.buffer, box.size, self.dtype.carrier)
+        sink = HostBuffer(out, self.dtype)
+        read_here([Request(self.array, box, sink, (0,) * out.ndim, self.dtype)])
+        return out
 
 
-def plan_reads(requests: Sequence[Request]) -> list[Job[None]]:
-    most = min((request.array.store.task_bytes for request in requests), default=0)
-    batches = batched(_reads(requests), _nbytes, most)
-    return [Job(partial(_execute, batch), sum(map(_nbytes, batch))) for batch in batches]
+def _execute(planned: list[_Planned], advance: Advance) -> None:
+    for first in range(0, len(planned), _OPEN_AT_ONCE):
+        group = planned[first : first + _OPEN_AT_ONCE]
+        with ExitStack() as held:
+            reads = [request.array.open(p.position, p.in_chunk, held) for request, p in group]
+            for (request, piece), read in zip(group, reads, strict=True):
+                if request.dtype == request.array.dtype:
+                    request.sink.fill(piece.in_sink, read)
+                else:
+                    _fill_with_cast(request, piece.in_sink, read)
+                advance(piece.nbytes)
 
 
-def read(requests: Sequence[Request], advance: Advance = ignore, *, in_task: bool = False) -> None:
-    """Fill every sink, on a pool of threads, or on this one when `in_task` of another graph."""
-    threads = max((request.array.store.read_threads for request in requests), default=0)
-    run("read", plan_reads(requests), threads=0 if in_task else threads, advance=advance)
-
-
-def _execute(reads: list[Read], advance: Advance) -> None:
-    for request, part in reads:
-        array = request.array
-        where = part.in_request.shift(request.start)
-        if request.dtype == array.dtype:
-            request.sink.fill(where, partial(array.read, part.position, part.in_chunk))
-        else:
-            _read_and_cast(request, part, where)
-        advance(_nbytes((request, part)))
-
-
-def _read_and_cast(request: Request, part: Part, where: Box) -> None:
+def _fill_with_cast(request: Request, where: Box, read: Read) -> None:
     array, dtype = request.array, request.dtype
-    stored = scratch_array("cast", where.size, array.dtype.carrier)
-    array.read(part.position, part.in_chunk, stored)
+    read(stored := scratch_array("cast", where.size, array.dtype.carrier))
     for piece in Box.whole(where.size).split(WINDOW // dtype.itemsize):
         convert = partial(cast, array.name, stored[piece.slices], array.dtype, target=dtype)
         request.sink.fill(piece.shift(where.offset), convert)

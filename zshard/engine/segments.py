@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from operator import mul
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from zshard.engine.scratch import WINDOW
 from zshard.format.chunk import CHECKSUM, Tiling
 from zshard.geometry.box import Box, Shape, flat_index, row_major_strides
+from zshard.storage.store import Range
 
 # Reading over a smaller gap is cheaper than another request.
 _GAP_BYTES = 32 << 10
@@ -19,7 +20,7 @@ _GAP_BYTES = 32 << 10
 class Span(NamedTuple):
     box: Box
     start: int
-    stop: int
+    length: int
 
 
 def spans(box: Box, strides: Shape, itemsize: int, most: int) -> Iterator[Span]:
@@ -37,7 +38,7 @@ def spans(box: Box, strides: Shape, itemsize: int, most: int) -> Iterator[Span]:
                 slab = box.along(dim, at, min(step, box.stop[dim] - at))
                 yield from spans(slab, strides, itemsize, most)
             return
-    yield Span(box, start, start + length)
+    yield Span(box, start, length)
 
 
 class Segment(NamedTuple):
@@ -78,19 +79,58 @@ def _runs(offset: int, size: int, edge: int, join: bool) -> Iterator[_Run]:
         at += count * length
 
 
+Step = list[Segment]  # what is fetched, checked and copied at one time
+
+
+class Steps(NamedTuple):
+    """How to read a box of a chunk. The ranges are those of uncompressed tiles in their order."""
+
+    tiling: Tiling
+    steps: list[Step]
+    ranges: list[Range]
+    expected: list[Range]  # those, and the chunk's tail
+
+
 @lru_cache(maxsize=1024)
-def windows(tiling: Tiling, box: Box) -> list[list[Segment]]:
-    """The segments for a box of a chunk, grouped so that each group fits one buffer."""
-    groups: list[list[Segment]] = [[]]
+def steps(tiling: Tiling, box: Box, step_bytes: int) -> Steps:
+    groups: list[Step] = [[]]
     used = 0
     for segment in _segments(tiling, box):
         size = segment.spacing * len(segment.tiles)
-        if used and used + size > WINDOW + (WINDOW >> 3):
+        if used and used + size > step_bytes + (step_bytes >> 3):
             groups.append([])
             used = 0
         groups[-1].append(segment._replace(at=used))
         used += size
-    return groups
+    sealed = tiling.tile_bytes + CHECKSUM.size
+    offsets = range(0, end := tiling.tiles * sealed, sealed)
+    ranges = [(start, n) for step in groups for start, _, n in ranges_of(tiling, offsets, step)]
+    if sum(ranges[-1]) == end:
+        expected = [*ranges[:-1], (ranges[-1][0], ranges[-1][1] + tiling.tail_bytes)]
+    else:
+        expected = [(end, tiling.tail_bytes), *ranges]
+    return Steps(tiling, groups, ranges, expected)
+
+
+def size_of(step: Step) -> int:
+    return step[-1].at + step[-1].spacing * len(step[-1].tiles)
+
+
+def ranges_of(tiling: Tiling, offsets: Sequence[int], step: Step) -> list[list[int]]:
+    """[offset in the chunk, offset in the buffer, length] of each read, neighbours merged."""
+    ranges: list[list[int]] = []
+    end = at_end = -1
+    for tiles, skipped, stop, at, spacing, *_ in step:
+        # A tile's own checksum follows it. Reading that too makes whole tiles adjacent.
+        length = spacing - (0 if stop == tiling.tile_bytes else CHECKSUM.size)
+        for tile in tiles:
+            start = offsets[tile] + skipped
+            if start == end and at == at_end:
+                ranges[-1][2] += length
+            else:
+                ranges.append([start, at, length])
+            end, at_end, at = start + length, at + length, at + spacing
+    return ranges
 
 
 def _segments(tiling: Tiling, box: Box) -> Iterator[Segment]:
@@ -106,7 +146,8 @@ def _segments(tiling: Tiling, box: Box) -> Iterator[Segment]:
         pieces = spans(inside, strides, tiling.itemsize, WINDOW)
         for span in pieces if tiling.blocks > 1 else [_whole(inside, strides, tiling)]:
             start = span.start - span.start % tiling.block
-            stop = min(span.stop + -span.stop % tiling.block, tiling.tile_bytes)
+            stop = span.start + span.length
+            stop = min(stop + -stop % tiling.block, tiling.tile_bytes)
             spacing = stop - start + CHECKSUM.size
             out = span.box.relative_to(inside.offset).shift(tuple(run.out for run in corner))
             shape, steps = out.size, strides
@@ -121,4 +162,5 @@ def _segments(tiling: Tiling, box: Box) -> Iterator[Segment]:
 
 
 def _whole(box: Box, strides: Shape, tiling: Tiling) -> Span:
-    return Span(box, sum(map(mul, box.offset, strides)), tiling.tile_bytes)
+    start = sum(map(mul, box.offset, strides))
+    return Span(box, start, tiling.tile_bytes - start)

@@ -7,7 +7,7 @@ from typing import Any
 
 from zshard.engine.array import blaming
 from zshard.engine.contents import Contents, LargeValue, RankValues
-from zshard.engine.reader import Save, StoredArray
+from zshard.engine.reader import Origin, StoredArray
 from zshard.errors import CheckpointExistsError, CorruptCheckpointError, UnsupportedValueError
 from zshard.format import keys, limits, values
 from zshard.format.form import GROUP_METADATA
@@ -23,7 +23,7 @@ GROUP = values.canonical(GROUP_METADATA).encode()
 def open_stored(store: Store, root: bytes) -> Contents:
     where = store.where(keys.METADATA)
     manifest = Manifest.decode(root, where)
-    save = Save(store, manifest.save_id, manifest.packed)
+    save = Origin(store, manifest.save_id, manifest.packed)
     documents = _RankDocuments(save)
 
     def large(body: Json) -> LargeValue:
@@ -60,7 +60,7 @@ def zarr_metadata(catalog: Catalog, chunkless_only: bool = False) -> dict[str, b
     return {f"{folder}/{keys.METADATA}": data for folder, data in nodes.items()}
 
 
-def _decode(document: Json, save: Save, catalog: Catalog, **readers: Any) -> Any:
+def _decode(document: Json, save: Origin, catalog: Catalog, **readers: Any) -> Any:
     arrays: dict[int, StoredArray] = {}
 
     def array(number: Json) -> StoredArray:
@@ -75,7 +75,7 @@ def _decode(document: Json, save: Save, catalog: Catalog, **readers: Any) -> Any
 
 
 class _RankDocuments:
-    def __init__(self, save: Save) -> None:
+    def __init__(self, save: Origin) -> None:
         self._save = save
         self._read = lru_cache(maxsize=4)(self._fetch)
 

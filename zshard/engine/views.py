@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
-from zshard.engine.array import Array, Cost, Part
+from zshard.engine.array import Array, Cost, Part, Read
 from zshard.engine.contents import located_arrays
-from zshard.engine.scratch import NDArray
 from zshard.format import tree as trees
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
@@ -23,6 +23,10 @@ class ShardView(Array):
         super().__init__(array.name, array.store, array.dtype, grid, array.framework)
         self._array, self._shard = array, shard
 
+    @property
+    def likeness(self) -> Hashable:
+        return self._array.likeness, self._shard
+
     def parts(self, box: Box) -> Iterator[Part]:
         for piece in self._shard.pieces:
             local = Box(piece.local, piece.box.size).intersect(box)
@@ -31,11 +35,11 @@ class ShardView(Array):
             for part in self._array.parts(wanted):
                 yield Part(part.position, part.in_chunk, part.in_request.shift(start))
 
-    def read(self, position: Shape, box: Box, out: NDArray) -> None:
-        self._array.read(position, box, out)
+    def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
+        return self._array.open(position, box, held)
 
-    def cost(self, position: Shape, box: Box) -> Cost:
-        return self._array.cost(position, box)
+    def cost(self, position: Shape, boxes: list[Box]) -> Cost:
+        return self._array.cost(position, boxes)
 
 
 class ShardedTree:

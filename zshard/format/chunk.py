@@ -19,6 +19,7 @@ crc32c = crc32.iscsi
 
 CHECKSUM = struct.Struct("<I")
 ABSENT = 2**64 - 1
+_SEALED = 0x48674BC7  # the CRC32C of any bytes followed by their own
 _IDENTITY = struct.Struct("<16sIQI")
 
 
@@ -48,14 +49,8 @@ class Tiling(NamedTuple):
     block: int
     blocks: int  # in each tile
     indexed: bool
-
-    @property
-    def footer_bytes(self) -> int:
-        return 4 * self.tiles * self.blocks + _IDENTITY.size + CHECKSUM.size
-
-    @property
-    def tail_bytes(self) -> int:
-        return self.footer_bytes + (16 * self.tiles + CHECKSUM.size if self.indexed else 0)
+    footer_bytes: int
+    tail_bytes: int  # the footer and the index
 
 
 @lru_cache(maxsize=1024)
@@ -63,9 +58,10 @@ def _tiling(extent: Shape, tile: Shape | None, itemsize: int, block: int) -> Til
     shape = extent if tile is None else tile
     counts = tuple(length // edge for length, edge in zip(extent, shape, strict=True))
     tile_bytes = math.prod(shape) * itemsize
-    blocks = -(-tile_bytes // block)
-    indexed = tile is not None
-    return Tiling(shape, counts, math.prod(counts), itemsize, tile_bytes, block, blocks, indexed)
+    tiles, blocks, indexed = math.prod(counts), -(-tile_bytes // block), tile is not None
+    footer = 4 * tiles * blocks + _IDENTITY.size + CHECKSUM.size
+    tail = footer + (16 * tiles + CHECKSUM.size if indexed else 0)
+    return Tiling(shape, counts, tiles, itemsize, tile_bytes, block, blocks, indexed, footer, tail)
 
 
 def tiling_of(form: Form, position: Shape) -> Tiling:
@@ -73,9 +69,10 @@ def tiling_of(form: Form, position: Shape) -> Tiling:
 
 
 class Tail(NamedTuple):
-    """A chunk's index, as offset and size pairs, and its running checksums, block by block."""
+    """Where each tile of a chunk lies, and their running checksums, block by block."""
 
-    places: Sequence[int]
+    offsets: Sequence[int]
+    sizes: Sequence[int]
     sums: Sequence[int]
 
 
@@ -85,14 +82,15 @@ def seal(data: bytes) -> bytes:
 
 def unseal(sealed: bytes | memoryview, what: str) -> memoryview:
     view = memoryview(sealed)
-    if len(view) < 4 or view[-4:] != CHECKSUM.pack(crc32c(view[:-4])):
+    if len(view) < 4 or crc32c(view) != _SEALED:
         raise Damage(f"{what} fails its checksum")
     return view[:-4]
 
 
 def encode_tail(tiling: Tiling, identity: Identity, tail: Tail) -> bytes:
     footer = seal(np.asarray(tail.sums, "<u4").tobytes() + identity.pack(tiling.block))
-    return footer + seal(np.asarray(tail.places, "<u8").tobytes()) if tiling.indexed else footer
+    index = np.asarray([tail.offsets, tail.sizes], "<u8").tobytes("F")
+    return footer + seal(index) if tiling.indexed else footer
 
 
 def decode_tail(tiling: Tiling, identity: Identity, data: bytes | memoryview) -> Tail:
@@ -107,7 +105,7 @@ def decode_tail(tiling: Tiling, identity: Identity, data: bytes | memoryview) ->
         if footer[-_IDENTITY.size :][:16].hex() != identity.save_id:
             raise Damage("it belongs to another save")
         raise Damage("it belongs to another array or position")
-    return Tail(places, footer[: -_IDENTITY.size].cast("I"))
+    return Tail(places[::2], places[1::2], footer[: -_IDENTITY.size].cast("I"))
 
 
 def compress(tile: np.ndarray[Any, Any], compression: str) -> bytes:

@@ -60,7 +60,7 @@ def ancestors(folder: str) -> list[str]:
 
 def is_safe(folder: str) -> bool:
     """Whether a stored key stays inside its checkpoint."""
-    return all(_SAFE_LEVEL.fullmatch(level) for level in folder.split("/"))
+    return all(map(_SAFE_LEVEL.fullmatch, folder.split("/")))
 
 
 def escape(level: str) -> str:

@@ -14,7 +14,7 @@ from zshard.geometry.grid import Grid
 _STRIPS = 8
 _STRIP_BYTES = 256
 _SMALL_TENSOR = 64 << 10
-_TILE_SMALLEST, _TILE_LOW, _TILE_HIGH = 8 << 10, 128 << 10, 1 << 20
+_TILE_SMALLEST, _TILE_LOW, _TILE_HIGH = 8 << 10, 128 << 10, 256 << 10
 _BETTER_THAN_BARE = 16 << 10
 _BLOCKS_PER_TENSOR = 64
 _BLOCK_LOW, _BLOCK_HIGH = 4 << 10, 128 << 10
@@ -57,7 +57,7 @@ def _rectilinear_tile(itemsize: int, grid: Grid) -> Shape | None:
 
 
 def _tile(itemsize: int, shape: Shape, unit: Shape, smallest: int) -> Shape:
-    """Choose a tile whose edges divide `unit`, with no strip so narrow that it is under `smallest`."""
+    """A tile whose edges divide `unit`, with no strip so narrow that it is under `smallest`."""
     edges = list(unit)
     if len(shape) >= 2:
         edges[-1] = _strip_width(itemsize, shape[-1], unit, smallest)

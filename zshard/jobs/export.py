@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any
 
 from zshard.browse.progress import Progress, reporting
-from zshard.engine.buffers import ArraySource, as_bytes
+from zshard.engine.buffers import as_bytes
 from zshard.engine.contents import arrays_in, for_rank, warn_of_borrowing
 from zshard.engine.graph import Advance, Job, check_client, run
 from zshard.engine.output import Options
+from zshard.engine.planner import ArraySource
 from zshard.engine.scratch import WINDOW
 from zshard.errors import (
     CheckpointNotFoundError,

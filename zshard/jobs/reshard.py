@@ -8,7 +8,6 @@ from typing import Any
 from zshard.browse.checkpoint import Checkpoint
 from zshard.browse.progress import Progress, reporting
 from zshard.engine.array import Array
-from zshard.engine.buffers import ArraySource
 from zshard.engine.contents import RankValues
 from zshard.engine.encoder import ChunkWrite
 from zshard.engine.graph import check_client, run
@@ -20,6 +19,7 @@ from zshard.engine.output import (
     write_jobs,
     write_rank_documents,
 )
+from zshard.engine.planner import ArraySource
 from zshard.engine.views import ShardedTree
 from zshard.format import dtypes, limits, manifest, values
 from zshard.format import tree as trees

@@ -3,37 +3,42 @@
 from __future__ import annotations
 
 import math
+import weakref
 from functools import lru_cache
 from typing import Any
 
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils.weak import WeakIdKeyDictionary
 
 from zshard.engine.held import Mesh
 from zshard.errors import ShardingError
 from zshard.geometry.box import Shape
 from zshard.geometry.layout import Cut, Layout, Shard
 
-_meshes = WeakIdKeyDictionary()
+# By the id of a DeviceMesh: its ranks, its shape, and this rank's coordinate.
+_meshes: dict[int, tuple[Mesh, Shape, Shape | None]] = {}
+
+
+def _remember(mesh: Any) -> tuple[Mesh, Shape, Shape | None]:
+    at = mesh.get_coordinate()
+    ranks = Mesh(tuple(mesh.mesh.flatten().tolist()))
+    known = _meshes[id(mesh)] = ranks, tuple(mesh.shape), None if at is None else tuple(at)
+    weakref.finalize(mesh, _meshes.pop, id(mesh), None)
+    return known
 
 
 def describe(name: str, tensor: DTensor) -> tuple[Mesh, Layout, Shard | None]:
     """A DTensor's mesh and layout, and this rank's shard, which is None outside the mesh."""
     spec, shape = tensor._spec, tuple(tensor._spec.shape)
-    if (known := _meshes.get(spec.mesh)) is None:
-        ranks, coordinate = spec.mesh.mesh, spec.mesh.get_coordinate()
-        known = Mesh(tuple(ranks.flatten().tolist())), tuple(spec.mesh.shape), coordinate
-        _meshes[spec.mesh] = known
-    mesh, sizes, coordinate = known
+    mesh, sizes, coordinate = _meshes.get(id(spec.mesh)) or _remember(spec.mesh)
     try:
         layout = _layout(sizes, spec.placements, getattr(spec, "shard_order", None), len(shape))
     except ShardingError as error:
         raise ShardingError(f"{name!r} has placements {spec.placements}: {error}") from None
     if coordinate is None:
         return mesh, layout, None
-    shard, local = layout.shard(shape, tuple(coordinate)), tuple(tensor._local_tensor.shape)
+    shard, local = layout.shard(shape, coordinate), tuple(tensor._local_tensor.shape)
     if shard.shape != local and (shard.pieces or all(local)):
         raise ShardingError(
             f"{name!r}, of shape {shape} and placements {spec.placements}, should have local shape "

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from zshard.engine.array import Read
+from zshard.engine.buffers import EXPANDED, is_expanded
 from zshard.engine.graph import THREAD_NAME
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
 from zshard.format.dtypes import DType
@@ -110,7 +112,7 @@ class StagedBuffer:
         as_numpy = used.numpy().view(self._dtype.carrier).reshape(box.size)
         return used.view(self._tensor.dtype).view(box.size), as_numpy
 
-    def fill(self, box: Box, read: Callable[[NDArray], None]) -> None:
+    def fill(self, box: Box, read: Read) -> None:
         with self._ring.slot() as memory:
             host, data = self._views(memory, box)
             read(data)
@@ -136,6 +138,9 @@ class StagedBuffer:
                 mixed = _mix(_mix(torch.arange(len(words), device=data.device)) ^ words)
                 total = _mix(total) + mixed.sum()
             return f"device:{int(total):x}"
+
+    def obstacle(self) -> str | None:
+        return EXPANDED if is_expanded(self._tensor.shape, self._tensor.stride()) else None
 
 
 def _mix(words: torch.Tensor) -> torch.Tensor:

@@ -106,8 +106,10 @@ class _Exposed:
             "data": (tensor.data_ptr(), False),
             "typestr": dtype.carrier.str,
             "shape": tuple(tensor.shape),
-            "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
         }
+        if not tensor.is_contiguous():
+            strides = tuple(step * dtype.itemsize for step in tensor.stride())
+            self.__array_interface__["strides"] = strides
 
 
 def _plain(name: str, tensor: Any) -> torch.Tensor:
@@ -155,9 +157,11 @@ def local_shards(tensor: Any, origin: Shape) -> Iterator[tuple[Shape, torch.Tens
 
 
 def local_tensors(tensor: Any) -> list[torch.Tensor]:
+    if is_dtensor(tensor):
+        return [tensor._local_tensor]
     if is_sharded_tensor(tensor):
         return [local for _, local in local_shards(tensor, (0,) * len(tensor.size()))]
-    return [tensor._local_tensor if is_dtensor(tensor) else tensor]
+    return [tensor]
 
 
 def hold(name: str, tensor: Any) -> Held:
@@ -185,17 +189,6 @@ def _hold_dtensor(name: str, tensor: Any) -> Held:
         pieces = place(shard, _buffer(local, dtype))
     memory = _memory(local), shape, layout, mesh
     return Held(shape, dtype, "torch", pieces, memory, on_mesh=(mesh, layout), meta=local.is_meta)
-
-
-def require_writable(name: str, tensor: Any) -> None:
-    for local in local_tensors(tensor):
-        if 0 in local.stride() and any(
-            length > 1 and not step
-            for length, step in zip(local.shape, local.stride(), strict=True)
-        ):
-            raise MismatchError(
-                f"{name!r} is expanded, so its elements share memory; clone it first"
-            )
 
 
 def finish_writing(targets: list[Any]) -> None:

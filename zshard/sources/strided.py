@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import numpy as np
 
-from zshard.engine.array import Array, Cost, blaming
-from zshard.engine.scratch import WINDOW, NDArray, scratch
+from zshard.engine.array import Array, Cost, Read, blaming
+from zshard.engine.scratch import NDArray, scratch
 from zshard.engine.segments import Span, spans
 from zshard.format import limits
 from zshard.format.chunk import Damage
@@ -19,6 +19,8 @@ from zshard.format.limits import is_within
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
 from zshard.storage.store import Blob, Store
+
+_Step = list[tuple[Span, int]]  # runs to read at one time, each with its place in a buffer
 
 
 class Extent(NamedTuple):
@@ -61,39 +63,42 @@ class StridedArray(Array):
     @abstractmethod
     def extent(self, position: Shape) -> Extent: ...
 
-    def _windows(self, extent: Extent, box: Box) -> Iterator[list[tuple[Span, int]]]:
-        """Runs to read, each with its place in a buffer, in groups that fit the buffer."""
-        window: list[tuple[Span, int]] = []
-        used = 0
-        for span in spans(box, extent.strides, self.dtype.itemsize, WINDOW):
-            if window and used + span.stop - span.start > WINDOW:
-                yield window
-                window, used = [], 0
-            window.append((span, used))
-            used += span.stop - span.start
-        yield window
+    def _steps(self, extent: Extent, box: Box) -> Iterator[_Step]:
+        step: _Step = []
+        used, most = 0, self.store.step_bytes
+        for span in spans(box, extent.strides, self.dtype.itemsize, most):
+            if step and used + span.length > most:
+                yield step
+                step, used = [], 0
+            step.append((span, used))
+            used += span.length
+        yield step
 
-    def read(self, position: Shape, box: Box, out: NDArray) -> None:
-        extent, buffer = self.extent(position), scratch("read", WINDOW).data
-        with (
-            blaming(self.name, self.store, extent.key),
-            closing(self.store.open(extent.key)) as blob,
-        ):
-            for window in self._windows(extent, box):
-                blob.read(
-                    [
-                        (extent.offset + s.start, buffer[at : at + s.stop - s.start])
-                        for s, at in window
-                    ]
-                )
-                for span, at in window:
-                    data = np.ndarray(span.box.size, out.dtype, buffer, at, extent.strides)
-                    out[span.box.relative_to(box.offset).slices] = data
-            require_version(blob, extent.version)
+    def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
+        extent = self.extent(position)
+        steps = list(self._steps(extent, box))
+        with (blame := blaming(self.name, self.store, extent.key)):
+            blob = held.enter_context(closing(self.store.open(extent.key)))
+        blob.expect((extent.offset + s.start, s.length) for step in steps for s, _ in step)
 
-    def cost(self, position: Shape, box: Box) -> Cost:
-        runs = list(spans(box, self.extent(position).strides, self.dtype.itemsize, WINDOW))
-        return Cost(sum(span.stop - span.start for span in runs), len(runs))
+        def read(out: NDArray) -> None:
+            buffer = scratch("read", max(self.store.step_bytes, self.dtype.itemsize)).data
+            with blame:
+                for step in steps:
+                    blob.read(
+                        [(extent.offset + s.start, buffer[at:][: s.length]) for s, at in step]
+                    )
+                    for span, at in step:
+                        data = np.ndarray(span.box.size, out.dtype, buffer, at, extent.strides)
+                        out[span.box.relative_to(box.offset).slices] = data
+                require_version(blob, extent.version)
+
+        return read
+
+    def cost(self, position: Shape, boxes: list[Box]) -> Cost:
+        steps = (step for box in boxes for step in self._steps(self.extent(position), box))
+        lengths = [span.length for step in steps for span, _ in step]
+        return Cost(sum(lengths), len(lengths))
 
 
 class FileArray(StridedArray):

@@ -6,11 +6,13 @@ import io
 import struct
 import zipfile
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-from zshard.engine.array import Array, blaming
+import numpy as np
+
+from zshard.engine.array import Array, Read, blaming
 from zshard.engine.buffers import HostBuffer
 from zshard.engine.scratch import NDArray
 from zshard.errors import UnsupportedValueError
@@ -103,8 +105,8 @@ class _MemoryArray(Array):
         super().__init__(name, store, dtype, Grid.regular(data.shape, data.shape), "numpy")
         self._data = HostBuffer(data, dtype)
 
-    def read(self, position: Shape, box: Box, out: NDArray) -> None:
-        out[...] = self._data.fetch(box)
+    def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
+        return lambda out: np.copyto(out, self._data.fetch(box))
 
 
 class _BlobFile(io.RawIOBase):

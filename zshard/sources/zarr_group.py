@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import zarr
 
-from zshard.engine.array import Array
+from zshard.engine.array import Array, Read
 from zshard.engine.buffers import HostBuffer
 from zshard.engine.contents import Contents
 from zshard.engine.scratch import NDArray
@@ -68,7 +69,10 @@ class _ZarrArray(Array):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_array": None}
 
-    def read(self, position: Shape, box: Box, out: NDArray) -> None:
+    def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
+        return partial(self._read, position, box)
+
+    def _read(self, position: Shape, box: Box, out: NDArray) -> None:
         with _blaming(self.store, self._key):
             if self._array is None:
                 self._array = _open(self.store, self._key)

@@ -14,7 +14,7 @@ from zshard.engine.contents import Contents, RankValues, for_rank
 from zshard.engine.held import Held
 from zshard.format import tree as trees
 from zshard.format import values
-from zshard.format.dtypes import quantization
+from zshard.format.dtypes import DType, quantization
 from zshard.format.selection import Selection
 from zshard.format.tree import Group, Path, name_of
 from zshard.state import leaves
@@ -45,8 +45,10 @@ def constant(value: Any) -> Finish:
     return lambda: value
 
 
-def _same_quantized_type(first: str, second: str) -> bool:
-    ours, theirs = quantization(first), quantization(second)
+def _same_quantized_type(first: DType, second: DType) -> bool:
+    if first.family != "opaque":
+        return False
+    ours, theirs = quantization(first.name), quantization(second.name)
     return bool(ours and theirs and ours[0] == theirs[0])
 
 
@@ -93,8 +95,6 @@ class Binder:
             return self._per_rank(target, stored, path)
         if type(stored) is RankValues:
             stored = self._own_for(target, stored, path)
-        if leaves.is_lazy(target):
-            return constant(self.fresh(stored, path))
         if leaves.is_tensor(target):
             return self._tensor(target, stored, path, loose)
         if modules := leaves.modules_in(target):
@@ -202,13 +202,14 @@ class Binder:
 
     def _tensor(self, target: Any, stored: Any, path: Path, loose: bool) -> Finish:
         name = name_of(path)
-        held = leaves.hold(name, target)
+        if (held := leaves.hold(name, target)).lazy is not None:
+            return constant(self.fresh(stored, path))
         self.found += 1
         if not isinstance(stored, Array) or stored.shape != held.shape:
             if loose and held.whole and not leaves.is_parameter(target):
                 return constant(self.fresh(stored, path))
             self.misfit(path, stored, f"a tensor of shape {held.shape}")
-        elif held.dtype and _same_quantized_type(held.dtype.name, stored.dtype.name):
+        elif held.dtype and _same_quantized_type(held.dtype, stored.dtype):
             return _then(constant(self.fresh(stored, path)), target.copy_, target)  # scale too
         elif misfit := self.reads.fill(name, stored, target, held):
             self.problems.misfits.append(misfit)

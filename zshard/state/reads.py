@@ -15,7 +15,7 @@ from zshard.engine.compare import are_equal
 from zshard.engine.held import Held
 from zshard.engine.overlap import require_intact
 from zshard.engine.planner import Request
-from zshard.errors import MismatchError, UnsupportedValueError
+from zshard.errors import UnsupportedValueError
 from zshard.format import dtypes
 from zshard.format import tree as trees
 from zshard.format.values import Unreadable
@@ -59,12 +59,14 @@ class Reads:
         self._fresh: dict[Array, Any] = {}
 
     def fill(self, name: str, array: Array, target: Any, held: Held | None = None) -> str | None:
-        """Plan to fill a target of the array's shape, or return why its dtype does not fit."""
+        """Plan to fill a target of the array's shape, or return why it cannot be."""
         held = held or leaves.hold(name, target)
         if held.dtype is not None and not can_cast(array.dtype, held.dtype):
             cast = f"{array.dtype.name}, which does not cast to {held.dtype.name}"
             return f"{name!r} is stored as {cast}"
-        _require_writable(name, target)
+        for piece in held.pieces:
+            if obstacle := piece.buffer.obstacle():
+                return f"{name!r} {obstacle}"
         self._fills.setdefault(held.memory, []).append(_Fill(name, array, target, held))
         return None
 
@@ -142,28 +144,9 @@ def _boxes(held: Held) -> list[Box]:
     return [Box.whole(held.shape)] if held.meta else [piece.box for piece in held.pieces]
 
 
-def _parts(target: Any) -> list[Any]:
-    return list(target.shards.values()) if isinstance(target, Sharded) else [target]
-
-
 def _torch_tensors(target: Any) -> list[Any]:
-    return list(filter(leaves.is_torch_tensor, _parts(target)))
-
-
-def _require_writable(name: str, target: Any) -> None:
-    for part in _parts(target):
-        if leaves.is_torch_tensor(part):
-            from zshard.pytorch import tensors
-
-            tensors.require_writable(name, part)
-        elif not part.flags.writeable:
-            raise MismatchError(f"{name!r} is a read-only array; pass a writable copy")
-        elif part.size and any(
-            n > 1 and not s for n, s in zip(part.shape, part.strides, strict=True)
-        ):
-            raise MismatchError(
-                f"{name!r} is expanded, so its elements share memory; copy it first"
-            )
+    parts = target.shards.values() if isinstance(target, Sharded) else [target]
+    return list(filter(leaves.is_torch_tensor, parts))
 
 
 def read_now(stored: Any, **options: Any) -> Any:

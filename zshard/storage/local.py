@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from zshard.errors import StorageError, ZshardError
 from zshard.storage import posix
-from zshard.storage.store import Blob, Producer, Store, Write
+from zshard.storage.store import Blob, Producer, Range, Store, Write
 
 TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{12}\Z")
 _OPEN_FILES = 32
@@ -43,10 +43,11 @@ def cores_per_rank() -> int:
 class LocalStore(Store):
     write_threads = 4
     task_bytes = 32 << 20
+    step_bytes = 1 << 20  # so that it stays in the CPU's cache
 
     def __init__(self, path: str) -> None:
         self.url = path
-        self.read_threads = min(max(cores_per_rank(), 2), 8)
+        self.read_threads = min(cores_per_rank(), 8)
 
     def child(self, name: str) -> LocalStore:
         return LocalStore(os.path.realpath(self._path(name)))
@@ -161,17 +162,17 @@ class _File:
         except OSError as error:
             raise failure("read", self._path, error) from error
 
+    def expect(self, ranges: Iterable[Range]) -> None:
+        posix.start_reading(self._fd, ranges)
+
     def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         try:
             for start, buffer in ranges:
-                done = 0
-                while done < len(buffer):
-                    if start > _LARGEST_OFFSET:
-                        raise EOFError
-                    count = os.preadv(self._fd, [buffer[done:]], start + done)
+                while buffer:
+                    count = start <= _LARGEST_OFFSET and os.preadv(self._fd, [buffer], start)
                     if not count:
                         raise EOFError
-                    done += count
+                    start, buffer = start + count, buffer[count:]
         except OSError as error:
             raise failure("read", self._path, error) from error
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import obstore
 from obstore import exceptions
 
 from zshard.errors import StorageError, UnsupportedValueError, ZshardError
-from zshard.storage.store import Blob, Producer, Store, Write, read_bytes
+from zshard.storage.store import Blob, Producer, Range, Store, Write, read_bytes
 
 T = TypeVar("T")
 
@@ -68,6 +68,7 @@ class ObjectStore(Store):
     read_threads = 12
     write_threads = 8
     task_bytes = 2 << 20
+    step_bytes = 8 << 20
 
     def __init__(self, bucket: str, prefix: str, options: Mapping[str, Any]) -> None:
         self._bucket, self._prefix, self._options = bucket, prefix, dict(options)
@@ -225,6 +226,9 @@ class _Object:
                 if not self._store._call("read", self._key, obstore.head)["size"]:
                     return b""
             raise
+
+    def expect(self, ranges: Iterable[Range]) -> None:
+        """Many threads hide an object store's latency instead."""
 
     def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         starts = [start for start, _ in ranges]

@@ -6,7 +6,7 @@ import fcntl
 import mmap
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 # How file systems say that they lack a call.
@@ -26,6 +26,15 @@ def start_writeback(fd: int, length: int = 0) -> None:
     """Start sending a file's first bytes, or all, to disk, so that it works while we do."""
     if _sync_file_range is not None:
         _sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
+
+
+def start_reading(fd: int, ranges: Iterable[tuple[int, int]]) -> None:
+    """Start bringing ranges of a file into the page cache, without waiting for them."""
+    try:
+        for start, length in ranges:
+            os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
+    except (OSError, AttributeError, OverflowError):
+        return  # macOS has no such call, and a read will report anything that matters
 
 
 def prefer_huge_pages(address: int, length: int) -> None:

@@ -12,6 +12,7 @@ from zshard.errors import CorruptCheckpointError
 # Makes an object's bytes piece by piece. A piece is valid until the next is asked for, and a
 # store that retries calls it again from the start.
 Producer = Callable[[], Iterable[bytes | memoryview]]
+Range = tuple[int, int]  # an offset and a length
 
 
 class Blob(Protocol):
@@ -24,6 +25,9 @@ class Blob(Protocol):
 
     def tail(self, length: int) -> bytes:
         """The last `length` bytes, or fewer if the object is shorter."""
+
+    def expect(self, ranges: Iterable[Range]) -> None:
+        """Say what will soon be read, so that it can be on its way. Only a hint."""
 
     def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         """Fill each buffer from its offset. Raises EOFError if the object ends first."""
@@ -46,6 +50,7 @@ class Store(ABC):
     read_threads: int
     write_threads: int
     task_bytes: int  # how much work makes one task
+    step_bytes: int  # how much to read, check and copy at a time
 
     @abstractmethod
     def child(self, name: str) -> Store: ...
@@ -134,6 +139,9 @@ class Section:
     def tail(self, length: int) -> bytes:
         length = min(length, self._size)
         return read_bytes(self, self._size - length, length)
+
+    def expect(self, ranges: Iterable[Range]) -> None:
+        self._blob.expect((self._offset + start, length) for start, length in ranges)
 
     def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         if any(start + len(buffer) > self._size for start, buffer in ranges):

@@ -1,0 +1,62 @@
+"""Fetching one step of a read into a reused buffer, and checking it against the footer."""
+
+from __future__ import annotations
+
+from zshard.engine.scratch import PAGE, scratch
+from zshard.engine.segments import Step, ranges_of, size_of
+from zshard.format import chunk
+from zshard.format.chunk import CHECKSUM, Damage, Tail, Tiling, crc32c
+from zshard.storage.store import Blob
+
+_COMPRESSION_OVERHEAD = 1024  # far more than Blosc's header and a checksum
+
+
+def fetch_plain(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryview:
+    ranges = ranges_of(tiling, tail.offsets, step)
+    # As far into a page as the source: see `aligned_bytes`.
+    buffer = scratch("read", size_of(step) + PAGE).data[ranges[0][0] % PAGE :]
+    blob.read([(start, buffer[at : at + length]) for start, at, length in ranges])
+    sums, blocks, own_checksum = tail.sums, tiling.blocks, CHECKSUM.unpack_from
+    for segment in step:
+        # Checksums run on from block to block, so one call checks any run of blocks.
+        before, last = segment.start // tiling.block - 1, (segment.stop - 1) // tiling.block
+        at, length, to_the_end = segment.at, segment.stop - segment.start, last == blocks - 1
+        for tile in segment.tiles:
+            seed = sums[tile * blocks + before] if before >= 0 else 0
+            found = crc32c(buffer[at : at + length], seed)
+            if found != sums[tile * blocks + last] or (
+                to_the_end and found != own_checksum(buffer, at + length)[0]
+            ):
+                raise Damage(f"tile {tile} fails its checksum")
+            at += segment.spacing
+    return buffer
+
+
+def fetch_compressed(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryview:
+    tiles = [(t, s.at + i * s.spacing) for s in step for i, t in enumerate(s.tiles)]
+    sizes = [tail.sizes[tile] for tile, _ in tiles]
+    if max(sizes) > tiling.tile_bytes + _COMPRESSION_OVERHEAD:
+        raise Damage("its index gives a tile an impossible size")
+    packed, buffer = scratch("compressed", sum(sizes)).data, scratch("read", size_of(step)).data
+    ranges: list[list[int]] = []
+    used = 0
+    for (tile, _), size in zip(tiles, sizes, strict=True):
+        if ranges and ranges[-1][0] + ranges[-1][2] == tail.offsets[tile]:
+            ranges[-1][2] += size
+        else:
+            ranges.append([tail.offsets[tile], used, size])
+        used += size
+    blob.read([(start, packed[at : at + length]) for start, at, length in ranges])
+    for (tile, at), size in zip(tiles, sizes, strict=True):
+        data = check_whole(tiling, tail, tile, packed[:size])
+        chunk.decompress(data, buffer[at : at + tiling.tile_bytes])
+        packed = packed[size:]
+    return buffer
+
+
+def check_whole(tiling: Tiling, tail: Tail, tile: int, sealed: memoryview) -> memoryview:
+    """A whole tile's stored bytes, without its own checksum."""
+    data = chunk.unseal(sealed, f"tile {tile}")
+    if CHECKSUM.unpack_from(sealed, len(data))[0] != tail.sums[(tile + 1) * tiling.blocks - 1]:
+        raise Damage(f"tile {tile} fails its checksum")
+    return data
