@@ -3,16 +3,19 @@
 import argparse
 import tempfile
 
-from benchmarks import jobs, scale, slow_s3, training
+from benchmarks import bytes_read, chart, growth, jobs, loads, saves, scale, slow_s3
 
 SECTIONS = {
-    "loads": training.loads,
-    "saves": training.saves,
-    "memory": training.memory,
-    "async": training.async_saves,
+    "loads": loads.into_a_state,
+    "saves": saves.foreground,
+    "new": loads.into_new_tensors,
+    "async": saves.background,
+    "bytes": bytes_read.run,
+    "growth": growth.time,
+    "memory": growth.memory,
     "jobs": jobs.run,
-    "scale": scale.run,
     "s3": slow_s3.run,
+    "scale": scale.run,
 }
 
 
@@ -20,14 +23,19 @@ def main():
     parser = argparse.ArgumentParser(description="Run nothing else on the machine meanwhile.")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--folder", help="where to write, on a real disk with 20 GB free")
+    parser.add_argument("--chart", metavar="FILE", help="draw loads and saves, as SVG or PNG")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    results = []
     for section in arguments.sections or SECTIONS:
         with tempfile.TemporaryDirectory(prefix="zshard-bench-", dir=arguments.folder) as folder:
-            for what, figures, target, met in SECTIONS[section](folder):
-                verdict = f"  [{'met' if met else 'MISSED'}: {target}]" if target else ""
-                print(f"{what}: {figures}{verdict}", flush=True)
+            for result in SECTIONS[section](folder):
+                verdict = f"  [{'met' if result.met else 'MISSED'}: {result.target}]"
+                print(f"{result.what}: {result.figures}{result.target and verdict}", flush=True)
+                results.append(result)
+        if arguments.chart and section in ("loads", "saves"):
+            chart.draw(results, arguments.chart)
 
 
 if __name__ == "__main__":

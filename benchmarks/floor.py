@@ -3,7 +3,9 @@
 import os
 
 import torch
+import torch.distributed as dist
 
+from benchmarks.workloads import memory_of
 from zshard.format.chunk import crc32c
 from zshard.storage.posix import start_writeback, sync_folder
 
@@ -12,47 +14,51 @@ _STRETCH = 4 << 20
 
 
 def _pieces(tensor):
-    memory = memoryview(tensor.view(torch.uint8).reshape(-1).numpy())
+    memory = memory_of(tensor)
     return (memory[at : at + _STEP] for at in range(0, len(memory), _STEP))
 
 
-def save(folder, rank, tensors):
+def save(folder, workload):
     """One file for each rank, which is the cheapest way to be durable."""
     os.makedirs(folder, exist_ok=True)
-    with open(f"{folder}/{rank}", "wb", buffering=0) as file:
-        for tensor in tensors.values():
+    with open(f"{folder}/{dist.get_rank()}", "wb", buffering=0) as file:
+        sent = 0
+        for tensor in workload.locals.values():
             for piece in _pieces(tensor):
                 crc32c(piece)
                 file.write(piece)
-                if whole := file.tell() // _STRETCH * _STRETCH:
-                    start_writeback(file.fileno(), whole)
+                if (whole := file.tell() // _STRETCH * _STRETCH) > sent:
+                    start_writeback(file.fileno(), sent := whole)
         os.fsync(file.fileno())
     sync_folder(folder)
 
 
-def load(folder, rank, tensors):
-    with open(f"{folder}/{rank}", "rb", buffering=0) as file:
-        for tensor in tensors.values():
+def load(folder, workload):
+    if workload.dim:
+        _load_columns(folder, workload)
+        return
+    with open(f"{folder}/{dist.get_rank()}", "rb", buffering=0) as file:
+        for tensor in workload.locals.values():
             for piece in _pieces(tensor):
                 file.readinto(piece)
                 crc32c(piece)
 
 
-def load_columns(folder, rank, size, rows, columns):
+def _load_columns(folder, workload):
     """Row shards hold no column in one piece, so this reads every file whole."""
     buffer = torch.empty(_STEP, dtype=torch.uint8)
-    for source in range(size):
+    for source in range(size := dist.get_world_size()):
         with open(f"{folder}/{source}", "rb", buffering=0) as file:
-            for shard, target in zip(rows.values(), columns.values(), strict=True):
-                height = max(_STEP // shard[0].nbytes, 1)
-                for at in range(0, len(shard), height):
-                    like = shard[at : at + height]
-                    (piece,) = _pieces(buffer[: like.nbytes])
-                    file.readinto(piece)
+            for name, target in workload.locals.items():
+                length, *row = workload.state[name].shape
+                rows, box = length // size, workload.boxes[name]
+                height = _STEP // (row_bytes := torch.Size(row).numel() * target.itemsize)
+                for at in range(0, rows, height):
+                    band = buffer[: min(height, rows - at) * row_bytes]
+                    file.readinto(piece := memory_of(band))
                     crc32c(piece)
-                    band = buffer[: like.nbytes].view(like.dtype).view(like.shape)
-                    if shard.ndim == 2:
-                        start = source * len(shard) + at
-                        target[start : start + len(band)] = band.chunk(size, 1)[rank]
-                    elif source == rank:
+                    band = band.view(target.dtype).view(-1, *row)
+                    if row:
+                        target[source * rows + at :][: len(band)] = band[:, box.slices[1]]
+                    elif source * rows == box.offset[0]:
                         target[at : at + len(band)] = band

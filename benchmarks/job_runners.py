@@ -8,12 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-
-def _sync_all(folder):
-    for path in (*Path(folder).rglob("*"), folder):
-        fd = os.open(path, os.O_RDONLY)
-        os.fsync(fd)
-        os.close(fd)
+from benchmarks.files import sync_all
 
 
 def reshard(source, destination):
@@ -41,7 +36,7 @@ def rechunk(source, destination):
             target = zarr.create_array(destination, name=name, compressors=None, **options)
             writes.append(columns.to_zarr(target, compute=False))
         dask.compute(writes)
-        _sync_all(destination)
+        sync_all(destination)
 
     return run
 
@@ -62,7 +57,7 @@ def convert(source, destination):
         dcp_to_torch_save(source, between := f"{destination}/between.pt")
         save_file(torch.load(between, mmap=True), f"{destination}/model.safetensors")
         os.unlink(between)  # never synced
-        _sync_all(destination)
+        sync_all(destination)
 
     return run
 

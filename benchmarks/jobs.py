@@ -9,16 +9,16 @@ from functools import partial
 
 import torch.distributed.checkpoint as dcp
 import zarr
-from torch.distributed.device_mesh import init_device_mesh
 
 import zshard
-from benchmarks.measure import Result, in_turn, speedup
+from benchmarks.files import warm
+from benchmarks.measure import RANKS, Result, in_turn, medians, speeds
 from benchmarks.workloads import Workload
 from tests.ranks import run_ranks
 
 
 def _save(rank, folder):
-    rows = Workload("wide", init_device_mesh("cpu", (2,)), 0, filled=True)
+    rows = Workload("wide", 0, filled=True)
     zshard.save_sharded(f"{folder}/zshard", rows.state)
     dcp.save(rows.state, checkpoint_id=f"{folder}/dcp")
 
@@ -32,23 +32,16 @@ def _copy_as_plain_zarr(folder):
 
 
 def run(folder):
-    run_ranks(2, _save, folder)
+    run_ranks(RANKS, _save, folder)
     _copy_as_plain_zarr(folder)
     peaks = {}
 
     def timed(job, source):
+        source, out = f"{folder}/{source}", f"{folder}/out"
         os.sync()
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.job_runners",
-            job,
-            f"{folder}/{source}",
-            out := f"{folder}/out",
-        ]
-        elapsed, peak = map(
-            float, subprocess.check_output(command, stderr=subprocess.DEVNULL).split()
-        )
+        warm(source)
+        command = [sys.executable, "-m", "benchmarks.job_runners", job, source, out]
+        elapsed, peak = map(float, subprocess.check_output(command).split())
         assert job in peaks or zshard.diff(f"{folder}/zshard", out).equal
         shutil.rmtree(out)
         peaks.setdefault(job, []).append(peak)
@@ -61,7 +54,8 @@ def run(folder):
         times = in_turn(
             {"zshard": partial(timed, ours, "zshard"), peer: partial(timed, job, source)}
         )
-        yield speedup(f"wide: {ours}", times, peer, 2)
+        yield medians(f"wide: {ours}", times)
+        yield from speeds(f"wide: {ours}", times, {peer: 2})
         mine, theirs = statistics.median(peaks[ours]), statistics.median(peaks[job])
         goal = ("a quarter of the peer's", mine <= theirs / 4) if ours == "export" else ()
         yield Result(

@@ -1,16 +1,17 @@
-"""Timing, memory and reporting."""
+"""Timing and reporting."""
 
 import gc
-import statistics
+import shutil
 import time
+from statistics import median
 from typing import NamedTuple
 
 import torch.distributed as dist
 
-from tests.support import peak_memory_of
+from tests.ranks import run_ranks
 
-ROUNDS = 5
-MIB = 1 << 20
+ROUNDS = 7
+RANKS = 2
 
 
 class Result(NamedTuple):
@@ -18,6 +19,7 @@ class Result(NamedTuple):
     figures: str
     target: str = ""
     met: bool | None = None
+    times: dict | None = None  # each contender's seconds in each round, for the chart
 
 
 def seconds(function):
@@ -32,21 +34,39 @@ def seconds(function):
 
 
 def in_turn(contenders, rounds=ROUNDS):
-    """The median result of each function, called in turn so that noise falls on all alike."""
+    """Each function's results. They are called in turn, so that noise falls on all alike."""
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
             samples[name].append(function())
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return samples
 
 
-def extra_memory(function):
-    """How far the process's resident memory rises, in MiB, while a function runs."""
-    return peak_memory_of(function) / MIB
+def on_ranks(function, folder, names, ranks=RANKS):
+    """The first rank's results of `function(folder, name)` for each workload."""
+    for name in names:
+        yield from run_ranks(ranks, _call, function, f"{folder}/{name}", name)[0]
+        shutil.rmtree(f"{folder}/{name}", ignore_errors=True)
 
 
-def speedup(what, times, peer, target=None, ours="zshard"):
-    ratio = times[peer] / times[ours]
-    listed = ", ".join(f"{name} {value:.3g} s" for name, value in times.items())
-    goal = (f"{target}× {peer}", ratio >= target) if target else ()
-    return Result(what, f"{ratio:.2f}× ({listed})", *goal)
+def _call(rank, function, *args):
+    return list(function(*args))
+
+
+def medians(what, times):
+    listed = ", ".join(f"{name} {median(values):.3g} s" for name, values in times.items())
+    return Result(what, listed, times=times)
+
+
+def ratio(numerators, denominators):
+    """The median of the rounds' ratios, and the same with their range as text."""
+    each = [a / b for a, b in zip(numerators, denominators, strict=True)]
+    return median(each), f"{median(each):.2f}× ({min(each):.2f} to {max(each):.2f})"
+
+
+def speeds(what, times, targets, ours="zshard"):
+    """Our speed over each peer's, against the least that it should be, if there is one."""
+    for peer, least in targets.items():
+        speed, text = ratio(times[peer], times[ours])
+        goal = (f"{least:.3g}×", speed >= least) if least else ()
+        yield Result(f"{what}, speed of {ours} over {peer}", text, *goal)

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import zshard
-from benchmarks.measure import Result, seconds, speedup
+from benchmarks.measure import Result, medians, seconds, speeds
 from tests.ranks import context
 from zshard.engine.graph import ignore
 from zshard.engine.output import Options, Output, encode_attrs, new_save_id
@@ -157,12 +157,14 @@ def _load(state, folder):
 
 
 def run(folder):
-    with context.Pool(1, maxtasksperchild=1) as pool:
-        yield speedup(
-            "1,024 ranks: planning a save", pool.apply(_as_rank, (0, _save, folder)), "DCP", 20
-        )
-        times = pool.apply(_as_rank, (700, _load, folder))
-    yield speedup("1,024 ranks: opening and planning a load (zshard also reads)", times, "DCP", 30)
+    for what, rank, function, target in (
+        ("1,024 ranks: planning a save", 0, _save, 20),
+        ("1,024 ranks: opening and planning a load (zshard also reads)", 700, _load, 30),
+    ):
+        with context.Pool(1) as pool:
+            once = pool.apply(_as_rank, (rank, function, folder))
+        yield medians(what, times := {name: [elapsed] for name, elapsed in once.items()})
+        yield from speeds(what, times, {"DCP": target})
     ours, theirs = (
         Path(folder, file).stat().st_size / 1e6 for file in ("zshard/zarr.json", "dcp/.metadata")
     )

@@ -4,12 +4,11 @@ from functools import partial
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
-from torch.distributed.device_mesh import init_device_mesh
 
 import zshard
-from benchmarks.measure import Result, in_turn, speedup
-from benchmarks.training import NAMES, time_load
-from benchmarks.workloads import Workload
+from benchmarks.loads import time_load
+from benchmarks.measure import RANKS, Result, in_turn, medians, speeds
+from benchmarks.workloads import MODELS, Workload
 from tests import services
 from tests.proxy import Proxy
 from tests.ranks import run_ranks
@@ -21,8 +20,8 @@ def _for_s3fs(port):
 
 
 def _loads(rank, name, direct, slow):
-    mesh, url = init_device_mesh("cpu", (2,)), f"s3://{services.BUCKET}/{name}"
-    rows, columns = Workload(name, mesh, 0, filled=True), Workload(name, mesh, 1, filled=False)
+    url = f"s3://{services.BUCKET}/{name}"
+    rows, columns = Workload(name, 0, filled=True), Workload(name, 1)
     for layout in ("plain", "packed"):
         zshard.save_sharded(
             f"{url}/{layout}",
@@ -53,8 +52,8 @@ def run(folder):
         yield Result("S3", "skipped, since there is no minio server; run 'make tools'")
         return
     with services.minio(folder) as port, Proxy(port, latency=0.03) as proxy:
-        for name in NAMES:
-            times = run_ranks(2, _loads, name, port, proxy.port)[0]
+        for name in MODELS:
+            times = run_ranks(RANKS, _loads, name, port, proxy.port)[0]
+            yield medians(what := f"{name}: rows to columns from S3", times)
             for layout in ("plain", "packed"):
-                pair = {key: times[key] for key in (layout, "DCP")}
-                yield speedup(f"{name}: rows to columns from S3, {layout}", pair, "DCP", 3, layout)
+                yield from speeds(what, times, {"DCP": 3}, ours=layout)

@@ -1,11 +1,14 @@
 """Tensors with the shapes of real models, and contents that any rank can make and check."""
 
-import math
 import zlib
+from functools import cache
 
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+from zshard.format.chunk import crc32c
 from zshard.geometry.box import Box
 
 
@@ -27,14 +30,31 @@ def llama(layers, hidden, ffn, kv, vocabulary):
     return shapes
 
 
-_SMOL = llama(30, 576, 1536, 192, 49152)
-WORKLOADS = {
-    # SmolLM2-135M with AdamW's two moments
-    "many": (torch.float32, {f"{n}.{part}": s for n, s in _SMOL.items() for part in "wmv"}),
-    # Llama-3.2-1B
+def _repeated(shapes, times):
+    return {f"{name}.{copy}": shape for name, shape in shapes.items() for copy in range(times)}
+
+
+def _taller(shapes, times):
+    return {name: (int(shape[0] * times), *shape[1:]) for name, shape in shapes.items()}
+
+
+# SmolLM2-135M with AdamW's two moments, and Llama-3.2-1B.
+MODELS = {
+    "many": (torch.float32, _repeated(llama(30, 576, 1536, 192, 49152), 3)),
     "wide": (torch.bfloat16, llama(16, 2048, 8192, 512, 128256)),
-    # ten times the largest tensor of either
-    "huge": (torch.bfloat16, {"embed_tokens.weight": (1282560, 2048)}),
+}
+# Growth starts from a quarter of the rows, so that ten times as much fits in memory, and cached.
+SMALL, GROWN = "a quarter of {}", "a quarter of {}, with ten times the {}"
+TENFOLD = {"tensors": _repeated, "bytes": _taller}
+WORKLOADS = {
+    **MODELS,
+    **{SMALL.format(name): (dtype, _taller(s, 0.25)) for name, (dtype, s) in MODELS.items()},
+    **{
+        GROWN.format(name, more): (dtype, grow(_taller(shapes, 0.25), 10))
+        for name, (dtype, shapes) in MODELS.items()
+        for more, grow in TENFOLD.items()
+    },
+    "wide's largest tensor, ten times as tall": (torch.bfloat16, {"embed": (1282560, 2048)}),
 }
 
 
@@ -50,30 +70,43 @@ def _pattern(name, box):
     return values ^ (values >> 13)
 
 
-def _windows(name, local, offset):
-    for box in Box.whole(local.shape).split(1 << 19):
-        view = bits(local)[box.slices]
-        yield view, _pattern(name, box.shift(offset)).to(view.dtype)
+def _windows(name, box, dtype):
+    for window in box.split(1 << 17):
+        yield window.relative_to(box.offset), _pattern(name, window).to(dtype)
 
 
-def holds_pattern(name, local, offset):
-    return all(torch.equal(view, expected) for view, expected in _windows(name, local, offset))
+def memory_of(tensor):
+    return memoryview(tensor.view(torch.uint8).reshape(-1).numpy())
+
+
+@cache
+def _checksum(name, box, dtype):
+    checksum = 0
+    for _, values in _windows(name, box, dtype):
+        checksum = crc32c(memory_of(values), checksum)
+    return checksum
+
+
+def check(name, tensor, box):
+    expected = _checksum(name, box, bits(tensor).dtype)
+    assert tensor.shape == box.size and crc32c(memory_of(tensor)) == expected, f"{name} is wrong"
 
 
 class Workload:
     """One rank's DTensors, split on `dim` where they have it."""
 
-    def __init__(self, name, mesh, dim, *, filled):
+    def __init__(self, name, dim, *, filled=False):
         dtype, shapes = WORKLOADS[name]
-        self.state, self.locals, self._offsets = {}, {}, {}
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        self.dim, self.state, self.locals, self.boxes = dim, {}, {}, {}
         for key, shape in shapes.items():
             split = min(dim, len(shape) - 1)
             length = shape[split] // mesh.size()
             box = Box.whole(shape).along(split, mesh.get_local_rank() * length, length)
-            self.locals[key], self._offsets[key] = torch.zeros(box.size, dtype=dtype), box.offset
-            self.state[key] = DTensor.from_local(self.locals[key], mesh, [Shard(split)])
-            for view, values in _windows(key, self.locals[key], box.offset) if filled else ():
-                view.copy_(values)
+            local = self.locals[key] = torch.zeros(box.size, dtype=dtype)
+            self.state[key], self.boxes[key] = DTensor.from_local(local, mesh, [Shard(split)]), box
+            for window, values in _windows(key, box, bits(local).dtype) if filled else ():
+                bits(local)[window.slices] = values
 
     def clear(self):
         for local in self.locals.values():
@@ -81,9 +114,4 @@ class Workload:
 
     def check(self):
         for key, local in self.locals.items():
-            assert holds_pattern(key, local, self._offsets[key]), f"{key} is wrong"
-
-
-def nbytes(name):
-    dtype, shapes = WORKLOADS[name]
-    return sum(map(math.prod, shapes.values())) * dtype.itemsize
+            check(key, local, self.boxes[key])

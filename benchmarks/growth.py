@@ -1,0 +1,66 @@
+"""How time and memory grow with the number of tensors and with their size, on 2 ranks."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.files import warm
+from benchmarks.loads import time_load
+from benchmarks.measure import Result, in_turn, on_ranks, ratio
+from benchmarks.peers import PEERS
+from benchmarks.saves import time_save
+from benchmarks.workloads import GROWN, MODELS, SMALL, TENFOLD, Workload
+from tests.support import peak_memory_of
+
+_ZSHARD = PEERS["zshard"]
+
+
+def _save_and_load(path, workload):
+    load = partial(_ZSHARD.load, path, workload)
+    return time_save(_ZSHARD, path, workload), time_load(workload, load, partial(warm, path))
+
+
+def _time(folder, name):
+    small = Workload(SMALL.format(name), 0, filled=True)
+    for more in TENFOLD:
+        large = Workload(GROWN.format(name, more), 0, filled=True)
+        contenders = {
+            size: partial(_save_and_load, f"{folder}/saved", size) for size in (small, large)
+        }
+        rounds = in_turn(contenders, rounds=5)
+        for number, verb in enumerate(("save", "cached load")):
+            growth, text = ratio(
+                *([each[number] for each in rounds[size]] for size in (large, small))
+            )
+            what = f"{GROWN.format(name, more)}: time of a {verb}"
+            yield Result(what, text, "at most 11×", growth <= 11)
+        del large, contenders, rounds
+
+
+def _most_mib(function):
+    rise = torch.tensor(peak_memory_of(function) / (1 << 20))
+    dist.all_reduce(rise, dist.ReduceOp.MAX)
+    return rise.item()
+
+
+def _memory(folder, name):
+    path = f"{folder}/saved"
+    rises = {"save": _most_mib(partial(_ZSHARD.save, path, Workload(name, 0, filled=True)))}
+    for dim, kind in enumerate(("rows", "columns")):
+        workload = Workload(name, dim)
+        rises[f"load onto {kind}"] = _most_mib(partial(_ZSHARD.load, path, workload))
+        workload.check()
+        del workload
+    figures = ", ".join(f"{verb} {rise:.0f} MiB" for verb, rise in rises.items())
+    what = f"{name}: memory beyond the tensors"
+    yield Result(what, figures, "under 256 MiB", max(rises.values()) < 256)
+
+
+def time(folder):
+    return on_ranks(_time, folder, MODELS)
+
+
+def memory(folder):
+    grown = [GROWN.format(name, more) for name in MODELS for more in TENFOLD]
+    return on_ranks(_memory, folder, [*MODELS, *grown, "wide's largest tensor, ten times as tall"])

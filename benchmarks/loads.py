@@ -1,0 +1,98 @@
+"""Loads on 2 ranks into tensors that exist, and in one process into new ones."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import zshard
+from benchmarks.files import evict, warm
+from benchmarks.measure import in_turn, medians, on_ranks, seconds, speeds
+from benchmarks.peers import PEERS
+from benchmarks.workloads import MODELS, Workload, check
+from zshard.geometry.box import Box
+from zshard.storage.local import cores_per_rank
+
+TARGETS = {
+    "cached load, same sharding": {"DCP": 3, "TensorStore": 1.5, "floor": 1 / 1.5},
+    "cached load, rows to columns": {"DCP": 5, "TensorStore": 2.5, "floor": None},
+    "cold load": {"DCP": None, "floor": 0.85},
+}
+
+
+def time_load(workload, load, before=lambda: None):
+    workload.clear()
+    if dist.get_rank() == 0:
+        before()
+    elapsed = seconds(load)
+    workload.check()
+    return elapsed
+
+
+def _each_load(peer, path, rows, columns):
+    """One round of one peer. It leaves the page cache empty, for the next peer's files."""
+    times = [
+        time_load(target, partial(peer.load, path, target), partial(prepare, path))
+        for target, prepare in ((rows, warm), (columns, warm), (rows, evict))
+    ]
+    evict(path)
+    return times
+
+
+def _into_a_state(folder, name):
+    rows, columns = Workload(name, 0, filled=True), Workload(name, 1)
+    for key, peer in PEERS.items():
+        peer.save(f"{folder}/{key}", rows)
+        dist.barrier()
+        evict(f"{folder}/{key}")
+    rounds = in_turn(
+        {
+            key: partial(_each_load, peer, f"{folder}/{key}", rows, columns)
+            for key, peer in PEERS.items()
+        }
+    )
+    for number, (load, targets) in enumerate(TARGETS.items()):
+        times = {key: [each[number] for each in rounds[key]] for key in PEERS}
+        yield medians(f"{name}: {load}", times)
+        yield from speeds(f"{name}: {load}", times, targets)
+
+
+def _into_new_tensors(folder, name):
+    torch.set_num_threads(cores_per_rank())
+    whole = Workload(name, 0, filled=True).locals
+    zshard.save_sharded(f"{folder}/whole", whole)
+    names = list(whole)
+    del whole
+    zshard.reshard(
+        f"{folder}/whole", ours := f"{folder}/zshard", zshard.Sharding({"x": 2}, {"*": ["x"]})
+    )
+    zshard.export(ours, theirs := f"{folder}/safetensors")
+
+    def load_and_copy(path):
+        return {key: t.clone() for key, t in load_file(f"{path}/model.safetensors").items()}
+
+    def timed(load, path):
+        warm(path)
+        tensors = {}
+        elapsed = seconds(lambda: tensors.update(load(path)))
+        for key in names:
+            check(key, tensors[key], Box.whole(tensors[key].shape))
+        return elapsed
+
+    times = in_turn(
+        {
+            "zshard": partial(timed, zshard.load_sharded, ours),
+            "safetensors": partial(timed, load_and_copy, theirs),
+        }
+    )
+    yield medians(what := f"{name}: one process, into new tensors", times)
+    yield from speeds(what, times, {"safetensors": 1.5})
+
+
+def into_a_state(folder):
+    return on_ranks(_into_a_state, folder, MODELS)
+
+
+def into_new_tensors(folder):
+    return on_ranks(_into_new_tensors, folder, MODELS, ranks=1)

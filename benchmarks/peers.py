@@ -1,0 +1,192 @@
+"""How each contender saves a rank's tensors durably, and loads them into memory that exists."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import ml_dtypes
+import tensorstore as ts
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import zarr
+import zarr.api.asynchronous
+from safetensors import safe_open
+from safetensors.torch import save_file
+from zarr.core.buffer.cpu import NDBuffer
+
+import zshard
+from benchmarks import floor
+from benchmarks.files import sync_all
+from benchmarks.workloads import bits
+from zshard.geometry.box import Box
+
+_ZARR_CHUNK_BYTES = 1 << 20  # the least that zarr-python's guide advises
+_ZARR_ARRAYS_AT_ONCE = 4
+
+
+class Peer(NamedTuple):
+    save: Callable  # of a path and a workload
+    load: Callable
+
+
+def _as_numpy(tensor):
+    if tensor.dtype == torch.bfloat16:
+        return bits(tensor).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def _zarr_chunk(local):
+    """Half of a shard's width, which suits both of the loads measured, and about 1 MiB."""
+    if local.ndim == 1:
+        return tuple(local.shape)
+    rows, width = len(local), local.shape[1] // 2
+    tall_enough = (n for n in range(1, rows + 1) if n * local[0].nbytes // 2 >= _ZARR_CHUNK_BYTES)
+    return next((n for n in tall_enough if rows % n == 0), rows), width
+
+
+def _tensorstore_spec(path, name):
+    return {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{path}/{name}"}}
+
+
+def _tensorstore_save(path, workload):
+    """TensorStore syncs each file itself."""
+    context = ts.Context()
+
+    def create(name, local):
+        chunks = {"chunk_shape": _zarr_chunk(local), "codecs": ["bytes", "crc32c"]}
+        metadata = {
+            "shape": list(workload.state[name].shape),
+            "data_type": _as_numpy(local).dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(local.shape)}},
+            "codecs": [{"name": "sharding_indexed", "configuration": chunks}],
+        }
+        spec = {**_tensorstore_spec(path, name), "metadata": metadata}
+        first = dist.get_rank() == 0
+        return ts.open(
+            spec, context=context, create=first, open=not first, assume_metadata=not first
+        )
+
+    opening = {name: create(name, local) for name, local in workload.locals.items()}
+    writes = [
+        opening[name]
+        .result()[workload.boxes[name].slices]
+        .write(_as_numpy(local), can_reference_source_data_indefinitely=True)
+        for name, local in workload.locals.items()
+    ]
+    for write in writes:
+        write.result()
+
+
+def _tensorstore_load(path, workload):
+    context = ts.Context()
+    opening = {
+        name: ts.open(_tensorstore_spec(path, name), context=context, read=True)
+        for name in workload.locals
+    }
+    reads = [
+        ts.array(_as_numpy(local), copy=False, write=True).write(
+            opening[name].result()[workload.boxes[name].slices].translate_to[0]
+        )
+        for name, local in workload.locals.items()
+    ]
+    for read in reads:
+        read.result()
+
+
+def _for_each_array(function, workload):
+    async def run():
+        turns = asyncio.Semaphore(_ZARR_ARRAYS_AT_ONCE)
+
+        async def one(name):
+            async with turns:
+                await function(name, _as_numpy(workload.locals[name]), workload.boxes[name].slices)
+
+        await asyncio.gather(*map(one, workload.locals))
+
+    zshard.register_zarr_dtypes()
+    asyncio.run(run())
+
+
+def _zarr_save(path, workload):
+    async def create(name, local, _):
+        await zarr.api.asynchronous.create_array(
+            f"{path}/{name}",
+            shape=tuple(workload.state[name].shape),
+            dtype=local.dtype,
+            shards=local.shape,
+            chunks=_zarr_chunk(local),
+            compressors=zarr.codecs.Crc32cCodec(),
+        )
+
+    async def write(name, local, slices):
+        array = await zarr.api.asynchronous.open_array(store=f"{path}/{name}", zarr_format=3)
+        await array.with_config({"write_empty_chunks": True}).setitem(slices, local)
+
+    if dist.get_rank() == 0:
+        _for_each_array(create, workload)
+    dist.barrier()
+    _for_each_array(write, workload)
+    dist.barrier()
+    sync_all(path, dist.get_rank(), dist.get_world_size())
+
+
+def _zarr_load(path, workload):
+    async def read(name, local, slices):
+        array = await zarr.api.asynchronous.open_array(
+            store=f"{path}/{name}", mode="r", zarr_format=3
+        )
+        await array.get_orthogonal_selection(slices, out=NDBuffer(local))
+
+    _for_each_array(read, workload)
+
+
+def _safetensors_save(path, workload):
+    """A file for each rank. It has no checksums, and no notion of shards."""
+    os.makedirs(path, exist_ok=True)
+    save_file(workload.locals, file := f"{path}/{dist.get_rank()}.safetensors")
+    sync_all(file)
+    sync_all(path)
+
+
+def _safetensors_load(path, workload):
+    for source in range(size := dist.get_world_size()):
+        with safe_open(f"{path}/{source}.safetensors", "pt") as file:
+            for name, local in workload.locals.items():
+                whole, box = Box.whole(workload.state[name].shape), workload.boxes[name]
+                held = whole.along(0, source * whole.size[0] // size, whole.size[0] // size)
+                if (overlap := held.intersect(box)).volume:
+                    part = file.get_tensor(name)[overlap.relative_to(held.offset).slices]
+                    local[overlap.relative_to(box.offset).slices].copy_(part)
+
+
+def _dcp_save(threads, path, workload):
+    dcp.save(workload.state, storage_writer=dcp.FileSystemWriter(path, thread_count=threads))
+
+
+def _dcp(threads):
+    return Peer(
+        partial(_dcp_save, threads), lambda path, into: dcp.load(into.state, checkpoint_id=path)
+    )
+
+
+def _zshard(layout):
+    return Peer(
+        lambda path, workload: zshard.save_sharded(path, workload.state, layout=layout),
+        lambda path, workload: zshard.load_sharded(path, workload.state),
+    )
+
+
+PEERS = {
+    "zshard": _zshard("plain"),
+    "zshard, packed": _zshard("packed"),
+    "DCP": _dcp(1),
+    "TensorStore": Peer(_tensorstore_save, _tensorstore_load),
+    "zarr-python": Peer(_zarr_save, _zarr_load),
+    "safetensors": Peer(_safetensors_save, _safetensors_load),
+    "floor": Peer(floor.save, floor.load),
+}
+# Only the fastest of these and the one above is reported.
+DCP_SETTINGS = {f"DCP, {threads} threads": _dcp(threads) for threads in (2, 4)}
