@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench tools
+.PHONY: demo test lint bench tools docs wheel
 
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
 
 test: .venv/development
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -18,6 +18,16 @@ lint: .venv/development
 
 bench: .venv/development
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/development
+	$(BIN)/python docs/write_api.py
+
+wheel: .venv/runtime
+	rm -rf dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	$(PYTHON) -m venv --clear .venv-wheel
+	.venv-wheel/bin/pip install --quiet --constraint constraints.txt dist/*.whl
+	for fixture in tests/fixtures/v*/*/; do .venv-wheel/bin/zshard verify $$fixture || exit; done
 
 # An S3 server, and a zarr that needs Python 3.12. Tests that need them skip without them.
 tools: .tools/ready

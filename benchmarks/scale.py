@@ -28,10 +28,11 @@ from zshard.engine.output import Options, Output, encode_attrs, new_save_id
 from zshard.format import values
 from zshard.format.selection import Selection
 from zshard.state.capture import capture
+from zshard.state.orders import Orders
 from zshard.state.outline import Outline
 from zshard.state.protocol import agree
-from zshard.state.share import Orders, Share
-from zshard.state.team import StoreTeam
+from zshard.state.share import Share
+from zshard.state.store_team import StoreTeam
 from zshard.storage.locate import locate
 
 RANKS, TENSORS = 1024, 1000

@@ -77,6 +77,10 @@ def register_zarr_dtypes() -> None:
     zarr_dtypes.register()
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "dcp"]
+
+
 if not TYPE_CHECKING:  # a checker would take any misspelt name for a module
 
     def __getattr__(name: str) -> object:

@@ -121,13 +121,9 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
         rows = []
         for label, names in (fold(kinds) if folded else {name: [name] for name in kinds}).items():
             array = self._arrays[names[0]]
-            size, chunks = (
-                format_bytes(array.nbytes * len(names)),
-                format_shape(array.grid.counts or (1,)),
-            )
-            rows.append(
-                [label, len(names), format_shape(array.shape), array.dtype.name, chunks, size]
-            )
+            shape, chunks = format_shape(array.shape), format_shape(array.grid.counts or (1,))
+            size = format_bytes(array.nbytes * len(names))
+            rows.append([label, len(names), shape, array.dtype.name, chunks, size])
         saved_by = f", saved by {count(self.world_size, 'rank')}" if self.world_size > 1 else ""
         facts: list[tuple[str, object]] = [
             ("format", self._contents.format + saved_by),

@@ -32,12 +32,9 @@ _STYLE = (
 
 def printable(text: object, most: int | None = None) -> str:
     """Text with control characters spelled out, so that it cannot steer a terminal."""
-    whole = str(text)
-    shown = (
-        whole
-        if most is None or len(whole) <= most
-        else f"{whole[: most // 2]}…{whole[-most // 2 :]}"
-    )
+    shown = str(text)
+    if most is not None and len(shown) > most:
+        shown = f"{shown[: most // 2]}…{shown[-most // 2 :]}"
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)
 
 
@@ -100,11 +97,7 @@ class View:
 
     def html(self, most: int = 300) -> str:
         def tag(name: str, texts: Iterable[str]) -> str:
-            return (
-                "<tr>"
-                + "".join(f"<{name}>{html.escape(text)}</{name}>" for text in texts)
-                + "</tr>"
-            )
+            return f"<tr>{''.join(f'<{name}>{html.escape(t)}</{name}>' for t in texts)}</tr>"
 
         cells, rest = self._cells(most)
         facts = "".join(

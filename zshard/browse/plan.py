@@ -74,33 +74,20 @@ class Plan(Shown):
         sharding = self._assignment.sharding
         rules, rows = sharding.rules, []
         first = next(iter(self._coordinates.values()))
-        for label, names in fold(
-            {n: (a.shape, self.rules[n]) for n, a in self._arrays.items()}
-        ).items():
-            pattern, reading = (
-                self.rules[names[0]],
-                _total([self._readings[name] for name in names]),
-            )
+        kinds = {name: (array.shape, self.rules[name]) for name, array in self._arrays.items()}
+        for label, names in fold(kinds).items():
+            pattern, reading = self.rules[names[0]], _total([self._readings[n] for n in names])
             rule = "replicated" if pattern is None else f"{pattern}: {rules[pattern]}"
             shapes = self._arrays[names[0]].shape, self._assignment.shard(names[0], first).shape
             sizes = format_bytes(reading.bytes_needed), format_bytes(reading.bytes_read)
             rows.append([label, len(names), rule, " → ".join(map(format_shape, shapes)), *sizes])
-        ratio = (
-            f" ({self.bytes_read / self.bytes_needed:.2f}× what is needed)"
-            if self.bytes_needed
-            else ""
-        )
-        only = len(self._coordinates) < sharding.world_size
-        facts = [
-            ("mesh", " × ".join(f"{axis} {size}" for axis, size in sharding.mesh.items())),
-            ("needed", format_bytes(self.bytes_needed)),
-            (
-                "read",
-                f"{format_bytes(self.bytes_read)} in {count(self.requests, 'request')}{ratio}",
-            ),
-        ]
-        ranks = (
-            f"rank {next(iter(self._coordinates))}" if only else count(sharding.world_size, "rank")
-        )
+        read = f"{format_bytes(self.bytes_read)} in {count(self.requests, 'request')}"
+        if self.bytes_needed:
+            read += f" ({self.bytes_read / self.bytes_needed:.2f}× what is needed)"
+        mesh = " × ".join(f"{axis} {size}" for axis, size in sharding.mesh.items())
+        facts = [("mesh", mesh), ("needed", format_bytes(self.bytes_needed)), ("read", read)]
+        ranks = count(sharding.world_size, "rank")
+        if len(self._coordinates) < sharding.world_size:
+            ranks = f"rank {next(iter(self._coordinates))}"
         header = ["name", "tensors", "rule", "shape → first shard", "needed", "read"]
         return View(f"Plan for {ranks}", facts, header, rows)

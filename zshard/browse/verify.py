@@ -82,19 +82,19 @@ def _gather(
 ) -> None:
     """Find every array, reading the values that are kept aside on the way."""
     found = list(trees.leaves(tree, base))
-    found.sort(
-        key=lambda pair: not isinstance(pair[1], Array)
-    )  # named as the checkpoint names them
-    for name, (path, leaf) in zip(
-        trees.unique_names(path for path, _ in found), found, strict=True
-    ):
+    # Arrays first, so that they are named as the checkpoint names them.
+    found.sort(key=lambda pair: not isinstance(pair[1], Array))
+    unique = trees.unique_names(path for path, _ in found)
+    for name, (path, leaf) in zip(unique, found, strict=True):
+        readers = []
         if isinstance(leaf, Array):
             names.setdefault(leaf, {})[name] = None
-        unreadable += [name] if type(leaf) is Unreadable else []
-        readers = [leaf.read] if type(leaf) is LargeValue else []
-        readers += (
-            [partial(leaf.__getitem__, rank) for rank in leaf] if type(leaf) is RankValues else []
-        )
+        elif type(leaf) is Unreadable:
+            unreadable.append(name)
+        elif type(leaf) is LargeValue:
+            readers = [leaf.read]
+        elif type(leaf) is RankValues:
+            readers = [partial(leaf.__getitem__, rank) for rank in leaf]
         for read in readers:
             try:
                 _gather(read(), path, names, damaged, unreadable)

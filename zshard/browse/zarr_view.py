@@ -13,10 +13,10 @@ from zarr.core.buffer import Buffer, BufferPrototype
 
 from zshard.engine.array import Array
 from zshard.engine.reader import StoredArray
-from zshard.engine.stored import GROUP
 from zshard.engine.tiles import check_whole
 from zshard.errors import UnsupportedValueError, listing
 from zshard.format import chunk, keys, zarr_dtypes
+from zshard.format.hierarchy import GROUP
 from zshard.format.tree import Path
 from zshard.geometry.box import Shape
 from zshard.storage.store import read_bytes

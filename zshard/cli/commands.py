@@ -24,13 +24,9 @@ def jsonable(value: Any) -> Any:
         return {str(key): jsonable(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
         return list(map(jsonable, value))
-    exact = isinstance(value, int) and value.bit_length() < 1024
-    if (
-        value is None
-        or exact
-        or isinstance(value, str)
-        or (isinstance(value, float) and math.isfinite(value))
-    ):
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 2**1023):
         return value
     return summary(value)
 
@@ -39,16 +35,13 @@ def _open(args: Namespace) -> zshard.Checkpoint:
     return zshard.open(args.path, storage_options=args.storage_options)
 
 
-def _names(args: Namespace) -> dict[str, Any]:
-    return {"select": args.select, "rename": args.rename}
+def _given(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names}
 
 
 def _job(args: Namespace) -> dict[str, Any]:
-    stores = {
-        "storage_options": args.storage_options,
-        "dst_storage_options": args.dst_storage_options,
-    }
-    return {**_names(args), **stores, "client": args.client, "progress": args.progress}
+    stores = "storage_options", "dst_storage_options"
+    return _given(args, "select", "rename", "client", "progress", *stores)
 
 
 def _described(checkpoint: zshard.Checkpoint, folded: bool = True) -> Outcome:
@@ -93,24 +86,22 @@ def diff(args: Namespace) -> Outcome:
 
 
 def plan(args: Namespace) -> Outcome:
-    made = _open(args).plan(read_sharding(args.sharding), rank=args.rank, **_names(args))
+    made = _open(args).plan(
+        read_sharding(args.sharding), **_given(args, "rank", "select", "rename")
+    )
     fields = ("bytes_needed", "bytes_read", "requests", "rules")
     return Outcome(made._view(), {field: getattr(made, field) for field in fields})
 
 
 def reshard(args: Namespace) -> Outcome:
     sharding = None if args.sharding is None else read_sharding(args.sharding)
-    options = {
-        name: getattr(args, name) for name in ("dtype", "compression", "layout", "overwrite")
-    }
+    options = _given(args, "dtype", "compression", "layout", "overwrite")
     return _written(zshard.reshard(args.path, args.dst, sharding, **options, **_job(args)))
 
 
 def export(args: Namespace) -> Outcome:
-    options = {
-        name: getattr(args, name) for name in ("dtype", "files", "max_shard_size", "overwrite")
-    }
-    zshard.export(args.path, args.dst, **options, **_job(args))
+    options = _given(args, "dtype", "max_shard_size", "overwrite")
+    zshard.export(args.path, args.dst, files=args.file, **options, **_job(args))
     return _written(zshard.open(args.dst, storage_options=args.dst_storage_options))
 
 

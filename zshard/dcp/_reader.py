@@ -29,8 +29,9 @@ from zshard.format.selection import Selection
 from zshard.format.tree import Path
 from zshard.geometry.box import Box
 from zshard.geometry.layout import Piece, Shard
-from zshard.pytorch import tensors
+from zshard.pytorch.allocation import torch_dtype
 from zshard.pytorch.optimizers import GROUP_INDEX
+from zshard.pytorch.tensors import is_dtensor
 from zshard.sources.detect import open_contents
 from zshard.state.reads import Reads, read_now
 from zshard.state.team import process_place
@@ -103,7 +104,7 @@ class Reader(Located, StorageReader):
         direct = {
             fqn: target
             for fqn, target in (targets.items() if type(planner) is DefaultLoadPlanner else ())
-            if tensors.is_dtensor(target) and _is_tensor(self._leaves.get(fqn))
+            if is_dtensor(target) and _is_tensor(self._leaves.get(fqn))
         }
         for fqn, target in direct.items():
             _fill(reads, fqn, self._leaves[fqn], target)
@@ -138,7 +139,7 @@ def _fill(reads: Reads, name: str, array: Array, target: torch.Tensor) -> None:
 def _describe(leaf: Any) -> TensorStorageMetadata | BytesStorageMetadata:
     if not _is_tensor(leaf):
         return BytesStorageMetadata()
-    size, properties = torch.Size(leaf.shape), TensorProperties(tensors.torch_dtype(leaf.dtype))
+    size, properties = torch.Size(leaf.shape), TensorProperties(torch_dtype(leaf.dtype))
     return TensorStorageMetadata(
         properties, size, [ChunkStorageMetadata(torch.Size([0] * len(size)), size)]
     )

@@ -26,9 +26,9 @@ from zshard.geometry.box import Box
 from zshard.state import leaves
 from zshard.state.assign import Planner
 from zshard.state.capture import capture
-from zshard.state.outline import Aside, Claim, Tensor
-from zshard.state.protocol import destination_of
-from zshard.state.share import Orders, Share, packs_from_json, packs_to_json
+from zshard.state.merge import Aside, Claim, Tensor
+from zshard.state.orders import Orders, packs_from_json, packs_to_json
+from zshard.state.share import Share
 from zshard.state.team import Team, process_place
 from zshard.storage.locate import Location, StorageOptions
 
@@ -93,7 +93,7 @@ class Writer(Located, StorageWriter):
             and len(values.canonical(nodes[fqn].json)) <= limits.INLINE_VALUE_BYTES
         }
         share = Share(orders, nodes.get, self._rank, self._rank)
-        packs = share.write(destination_of(self._store, orders), ignore)
+        packs = share.write(orders.destination(self._store), ignore)
         aside = len(small) < sum(
             fqn in nodes or n in small for n, (fqn, _) in enumerate(orders.asides)
         )

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import queue
 import secrets
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import dask.local
 from dask.task_spec import Task, TaskRef
 
+from zshard.engine.pool import Pool
 from zshard.errors import UnsupportedValueError
 
 T = TypeVar("T")
@@ -20,7 +18,6 @@ T = TypeVar("T")
 # Told how many more bytes are done. It may raise, to stop the work.
 Advance = Callable[[int], None]
 
-THREAD_NAME = "zshard-io"
 # Opening a file costs about as much as moving this many bytes.
 ITEM_BYTES = 256 << 10
 
@@ -88,7 +85,7 @@ def run(
         futures = client.get(graph(ignore), keys, sync=False)
         wait_for(futures, [job.nbytes for job in jobs], client, advance)
         return list(client.gather(futures))
-    with _Pool(threads if len(jobs) > 1 or inputs else 0, advance) as pool:
+    with Pool(threads if len(jobs) > 1 or inputs else 0, advance) as pool:
         results = dask.local.get_async(
             pool.submit, max(pool.size, 1), graph(pool.advance), keys, callbacks=(), chunksize=1
         )
@@ -109,64 +106,3 @@ def wait_for(futures: Sequence[Any], sizes: Sequence[int], client: Any, advance:
         with suppress(Exception):
             client.cancel(futures)
         raise
-
-
-class _Stopped(Exception):
-    """Ends a task whose sibling has failed."""
-
-
-class _Pool:
-    """Threads for Dask's local scheduler.
-
-    Dask's own pool differs in two ways that matter. It lets tasks run on after one has failed,
-    into buffers and folders that the caller is cleaning up. And like every ThreadPoolExecutor it
-    refuses work once Python begins to exit, which would cut a background save short.
-    """
-
-    def __init__(self, size: int, advance: Advance) -> None:
-        self._advance = advance
-        self._stopping = False
-        self._lock = threading.Lock()
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no threads while exiting
-            for _ in range(size):
-                thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
-                thread.start()
-                self._threads.append(thread)
-        self.size = len(self._threads)
-
-    def advance(self, nbytes: int) -> None:
-        if self._stopping:
-            raise _Stopped
-        with self._lock:
-            self._advance(nbytes)
-
-    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
-        future: Future[T] = Future()
-
-        def call() -> None:
-            try:
-                future.set_result(function(*args))
-            except BaseException as error:
-                future.set_exception(error)
-
-        if self._threads:
-            self._queue.put(call)
-        else:
-            call()
-        return future
-
-    def _work(self) -> None:
-        while (call := self._queue.get()) is not None:
-            call()
-
-    def __enter__(self) -> _Pool:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stopping = True
-        for _ in self._threads:
-            self._queue.put(None)
-        for thread in self._threads:
-            thread.join()

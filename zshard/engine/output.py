@@ -12,11 +12,12 @@ import numpy as np
 
 from zshard.engine.encoder import ChunkWrite
 from zshard.engine.graph import Advance, Job, batched, run
-from zshard.engine.stored import CHECKPOINT, GROUP, zarr_metadata
+from zshard.engine.owned import CHECKPOINT
 from zshard.engine.writer import Destination, Packed
 from zshard.errors import UnsupportedValueError, listing, warn
 from zshard.format import keys, values
 from zshard.format.form import COMPRESSIONS
+from zshard.format.hierarchy import GROUP, zarr_metadata
 from zshard.format.manifest import Catalog, Manifest, RankDocument
 from zshard.format.table import ENTRY_BYTES
 from zshard.format.values import Json

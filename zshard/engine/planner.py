@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -89,6 +90,10 @@ class ArraySource:
     array: Array
     dtype: DType
     buffer: str = "source"  # two sources in use at once need two
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.array.shape) * self.dtype.itemsize
 
     def fetch(self, box: Box) -> NDArray:
         out = scratch_array(self.buffer, box.size, self.dtype.carrier)

@@ -33,8 +33,8 @@ class Origin(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _table_page(save: Origin, page: int) -> bytes:
-    with closing(save.store.open(keys.table_key(save.save_id))) as table:
+def _table_page(origin: Origin, page: int) -> bytes:
+    with closing(origin.store.open(keys.table_key(origin.save_id))) as table:
         try:
             return read_bytes(table, page * _TABLE_PAGE, _TABLE_PAGE)
         except EOFError:
@@ -44,9 +44,9 @@ def _table_page(save: Origin, page: int) -> bytes:
 class StoredArray(Array):
     has_checksums = True
 
-    def __init__(self, name: str, save: Origin, record: Record) -> None:
-        super().__init__(name, save.store, record.form.dtype, record.form.grid, record.framework)
-        self.save = save
+    def __init__(self, name: str, origin: Origin, record: Record) -> None:
+        super().__init__(name, origin.store, record.form.dtype, record.form.grid, record.framework)
+        self.origin = origin
         self.record = record
         self._fetch = tiles.fetch_compressed if record.form.compression else tiles.fetch_plain
         self._last_tail: tuple[Shape, bytes] | None = None
@@ -57,7 +57,7 @@ class StoredArray(Array):
 
     @cached_property
     def token(self) -> str:
-        return f"{self.save.save_id}/{self.record.folder}"
+        return f"{self.origin.save_id}/{self.record.folder}"
 
     @property
     def likeness(self) -> Hashable:
@@ -68,29 +68,29 @@ class StoredArray(Array):
 
     def open_chunk(self, position: Shape, held: ExitStack) -> tuple[Blob, blaming]:
         """The chunk's bytes, wherever the layout puts them, and a context to read them in."""
-        entry = self._entry(position) if self.save.packed else None
+        entry = self._entry(position) if self.origin.packed else None
         if entry is None:
             key = keys.chunk_key(self.record.folder, position)
         else:
-            key = keys.pack_key(self.save.save_id, entry.pack)
+            key = keys.pack_key(self.origin.save_id, entry.pack)
         with (blame := blaming(self.name, self.store, key)):
             held.push(closing(blob := self.store.open(key)))
         return blob if entry is None else Section(blob, entry.offset, entry.size), blame
 
     def _entry(self, position: Shape) -> Entry:
-        table, at = self.save.own_table, self._number(position) * ENTRY_BYTES
-        with blaming(self.name, self.store, keys.table_key(self.save.save_id)):
+        table, at = self.origin.own_table, self._number(position) * ENTRY_BYTES
+        with blaming(self.name, self.store, keys.table_key(self.origin.save_id)):
             if table is None:
                 page, at = divmod(at, _TABLE_PAGE)
-                table = _table_page(self.save, page)
+                table = _table_page(self.origin, page)
             return Entry.decode(table[at : at + ENTRY_BYTES])
 
     def read_tail(self, blob: Blob, position: Shape, tiling: Tiling, again: bool = False) -> Tail:
         """A large chunk is read in many parts, which share one fetch unless told `again`."""
-        identity = Identity(self.save.save_id, self.record.scope, self._number(position))
+        identity = Identity(self.origin.save_id, self.record.scope, self._number(position))
         if (last := self._last_tail) and last[0] == position and not again:
             return chunk.decode_tail(tiling, identity, last[1])
-        if tiling.indexed or self.save.packed:
+        if tiling.indexed or self.origin.packed:
             tail = chunk.decode_tail(tiling, identity, data := blob.tail(tiling.tail_bytes))
         else:
             key = keys.chunk_key(self.record.folder, position) + keys.FOOTER_SUFFIX
@@ -141,7 +141,7 @@ class StoredArray(Array):
                     self._fetch(blob, tiling, tail, step)
             numbers = (flat_index(tile, tiling.counts) for tile in stored.points())
             end = max(tail.offsets[tile] + tail.sizes[tile] for tile in numbers)
-            beside = not tiling.indexed and not self.save.packed
+            beside = not tiling.indexed and not self.origin.packed
             if blob.size() < (size := end + (0 if beside else tiling.tail_bytes)):
                 raise Damage("it is cut short")
             if not tiling.indexed and blob.size() > size:

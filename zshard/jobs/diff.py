@@ -197,9 +197,7 @@ def _other_difference(first: Any, second: Any) -> Difference | None:
         return Difference(
             "shape", f"shape {format_shape(first.shape)} → {format_shape(second.shape)}"
         )
-    if not any(tensors) and values.canonical(values.encode(first)) == values.canonical(
-        values.encode(second)
-    ):
+    if not any(tensors) and len({values.canonical(values.encode(v)) for v in (first, second)}) == 1:
         return None
     words = ("a tensor" if isinstance(leaf, Array) else summary(leaf) for leaf in (first, second))
     return Difference("value", " → ".join(words))

@@ -6,17 +6,16 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from zshard.browse.progress import Progress, reporting
-from zshard.engine.buffers import as_bytes
-from zshard.engine.contents import arrays_in, for_rank, warn_of_borrowing
-from zshard.engine.graph import Advance, Job, check_client, run
+from zshard.engine.array import Array
+from zshard.engine.contents import Contents, arrays_in, for_rank, warn_of_borrowing
+from zshard.engine.graph import Job, check_client, run
 from zshard.engine.output import Options
 from zshard.engine.planner import ArraySource
-from zshard.engine.scratch import WINDOW
 from zshard.errors import (
     CheckpointNotFoundError,
     MismatchError,
@@ -28,9 +27,8 @@ from zshard.format import dtypes
 from zshard.format import tree as trees
 from zshard.format.selection import Rename, Select, Selection
 from zshard.format.values import Unreadable
-from zshard.geometry.box import Box
 from zshard.geometry.sharding import is_count
-from zshard.sources import safetensors
+from zshard.jobs.safetensors_files import header_of, in_files, nbytes_of, write_file
 from zshard.sources.detect import open_contents
 from zshard.sources.hub_folder import INDEX
 from zshard.storage import commit
@@ -42,9 +40,6 @@ from zshard.storage.store import Store
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _EXTRA_FILE_BYTES = 1 << 30
-_CODES = {name: code for code, name in safetensors.DTYPES.items()}
-
-Tensors = dict[str, ArraySource]
 
 
 def export(
@@ -84,28 +79,15 @@ def export(
     """
     check_client(client)
     cast_to, most = dtypes.float_option(dtype), _parse_size(max_shard_size)
-    target, contents = (
-        locate(dst, dst_storage_options),
-        open_contents(locate(path, storage_options)),
-    )
-    borrowed: list[str] = []
-    stored = for_rank(contents.view(Selection(select, rename)), None, borrowed)
-    arrays = arrays_in(stored)
-    if skipped := [
-        trees.name_of(at) for at, leaf in trees.leaves(stored) if type(leaf) is Unreadable
-    ]:
-        warn(f"zshard cannot read {listing(skipped)}, so any tensors in them are not exported")
-    if not arrays:
-        raise MismatchError(f"there are no tensors to export from {contents.store.where()}")
-    warn_of_borrowing(
-        [name for name in borrowed if any(f"{a}/".startswith(f"{name}/") for a in arrays)]
-    )
+    target = locate(dst, dst_storage_options)
+    contents = open_contents(locate(path, storage_options))
     tensors = {
-        name: ArraySource(a, dtypes.after_option(a.dtype, cast_to)) for name, a in arrays.items()
+        name: ArraySource(array, dtypes.after_option(array.dtype, cast_to))
+        for name, array in _arrays(contents, Selection(select, rename)).items()
     }
-    shards, extras = _shards(tensors, most), _read_files(files, contents.store)
-    headers = {file: _header(shard) for file, shard in shards.items()}
-    total = sum(map(_nbytes, tensors.values()))
+    shards, extras = in_files(tensors, most), _read_files(files, contents.store)
+    headers = {file: header_of(shard) for file, shard in shards.items()}
+    total = nbytes_of(tensors)
     index = {
         "metadata": {
             "total_size": total,
@@ -120,25 +102,29 @@ def export(
         for name, data in extras.items():
             attempt.store.put(name, data)
         jobs = [
-            Job(
-                partial(_write, attempt.store, file, headers[file], shard),
-                sum(map(_nbytes, shard.values())),
-            )
+            Job(partial(write_file, attempt.store, file, headers[file], shard), nbytes_of(shard))
             for file, shard in shards.items()
         ]
         with reporting(progress, "export", total) as advance:
             run("export", jobs, threads=target.write_threads, client=client, advance=advance)
-        attempt.store.delete(
-            [
-                key
-                for key in attempt.store.files()
-                if TEMPORARY.search(key) and TEMPORARY.sub("", key) in shards
-            ]
-        )
+        temporary = filter(TEMPORARY.search, attempt.store.files())
+        attempt.store.delete([key for key in temporary if TEMPORARY.sub("", key) in shards])
         attempt.commit(root)
     except BaseException:
         attempt.abort(writers_stopped=client is None)
         raise
+
+
+def _arrays(contents: Contents, selection: Selection) -> dict[str, Array]:
+    borrowed: list[str] = []
+    stored = for_rank(contents.view(selection), None, borrowed)
+    unreadable = (path for path, leaf in trees.leaves(stored) if type(leaf) is Unreadable)
+    if skipped := list(map(trees.name_of, unreadable)):
+        warn(f"zshard cannot read {listing(skipped)}, so any tensors in them are not exported")
+    if not (arrays := arrays_in(stored)):
+        raise MismatchError(f"there are no tensors to export from {contents.store.where()}")
+    warn_of_borrowing([b for b in borrowed if any(f"{a}/".startswith(f"{b}/") for a in arrays)])
+    return arrays
 
 
 def _owner(index: bytes, where: str) -> Owns | None:
@@ -176,63 +162,3 @@ def _read_files(files: Iterable[Location], source: Store) -> dict[str, bytes]:
             )
         extras[name] = found.pop()
     return extras
-
-
-def _nbytes(tensor: ArraySource) -> int:
-    return Box.whole(tensor.array.shape).volume * tensor.dtype.itemsize
-
-
-def _shards(tensors: Tensors, most: int) -> dict[str, Tensors]:
-    groups: list[list[str]] = [[]]
-    size = 0
-    for name, tensor in tensors.items():
-        if size and size + _nbytes(tensor) > most:
-            groups.append([])
-            size = 0
-        groups[-1].append(name)
-        size += _nbytes(tensor)
-    # The widest elements go first, so that every tensor is aligned.
-    shards = [
-        {n: tensors[n] for n in sorted(g, key=lambda n: -tensors[n].dtype.itemsize)} for g in groups
-    ]
-    if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {
-        f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)
-    }
-
-
-def _header(tensors: Tensors) -> bytes:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, tensor in tensors.items():
-        shape, packed = list(tensor.array.shape), tensor.dtype.name == safetensors.PACKED_FLOAT4
-        if name in header or tensor.dtype.name not in _CODES or (packed and not shape):
-            raise UnsupportedValueError(
-                f"safetensors cannot hold {name!r}, of dtype {tensor.dtype.name}; "
-                "leave it out with select="
-            )
-        if packed:
-            shape[-1] *= 2
-        start, end = end, end + _nbytes(tensor)
-        header[name] = {
-            "dtype": _CODES[tensor.dtype.name],
-            "shape": shape,
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
-
-
-def _write(store: Store, file: str, header: bytes, tensors: Tensors, advance: Advance) -> None:
-    def produce() -> Iterator[bytes | memoryview]:
-        yield header
-        for tensor in tensors.values():
-            for box in Box.whole(tensor.array.shape).split(WINDOW // tensor.dtype.itemsize):
-                yield as_bytes(tensor.fetch(box))
-                advance(box.volume * tensor.dtype.itemsize)
-
-    # Even on threads, so that in a folder written in place no part of a file bears its name.
-    with store.batch(may_repeat=True) as write:
-        write(file, produce, len(header) + sum(map(_nbytes, tensors.values())))

@@ -74,10 +74,8 @@ def reshard(
     """
     check_client(client)
     options, cast_to = Options(overwrite, compression, layout), dtypes.float_option(dtype)
-    target, contents = (
-        locate(dst, dst_storage_options),
-        open_contents(locate(path, storage_options)),
-    )
+    target = locate(dst, dst_storage_options)
+    contents = open_contents(locate(path, storage_options))
     stored = contents.view(Selection(select, rename))
     copy = _Copy(stored, sharding, cast_to, compression)
     attrs, total = encode_attrs(contents.attrs), sum(chunk.nbytes for chunk in copy.chunks)
@@ -151,11 +149,9 @@ class _Copy:
             catalog = self.own.setdefault(rank, Catalog(self.save_id, rank + 1))
 
             def own(below: Path, leaf: Any, catalog: Catalog = catalog) -> Any:
-                return (
-                    self._array(catalog, (*path, *below), leaf, leaf.grid)
-                    if isinstance(leaf, Array)
-                    else leaf
-                )
+                if not isinstance(leaf, Array):
+                    return leaf
+                return self._array(catalog, (*path, *below), leaf, leaf.grid)
 
             self.aside[rank][self._values] = values.encode(trees.map_leaves(own, value))
         self._values += 1

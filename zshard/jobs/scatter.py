@@ -88,10 +88,7 @@ def _places(placements: Sequence[str] | None, size: int, workers: list[str]) -> 
         raise ShardingError("the cluster has no workers; call client.wait_for_workers() first")
     if placements is None:
         return [Placement(workers[rank % len(workers)], None) for rank in range(size)]
-    if (
-        isinstance(placements, str)
-        or not isinstance(placements, Sequence)
-        or len(placements) != size
-    ):
+    is_list = isinstance(placements, Sequence) and not isinstance(placements, str)
+    if not is_list or len(placements) != size:
         raise ShardingError(f"placements= takes a list with one entry for each of the {size} ranks")
     return [parse_placement(str(placement), workers) for placement in placements]

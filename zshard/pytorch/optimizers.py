@@ -17,7 +17,7 @@ from zshard.format.dtypes import DType
 from zshard.format.tree import Group
 from zshard.geometry.box import Shape
 from zshard.geometry.sharded import Sharded
-from zshard.pytorch import fsdp1, tensors
+from zshard.pytorch import allocation, fsdp1, tensors
 from zshard.pytorch.modules import ModuleView, Parameter
 from zshard.pytorch.optional import is_a
 
@@ -214,14 +214,14 @@ def new_field(
 ) -> torch.Tensor:
     """An empty tensor for a stored field, sharded and placed as the optimizer would make it."""
     like = member.tensor
-    device = tensors.home_device(like, device)
+    device = allocation.home_device(like, device)
     if mirrors(member, field, shape):
-        fresh = tensors.empty_like(like, dtype, device)
+        fresh = allocation.empty_like(like, dtype, device)
         # A flat parameter has padding that no load fills.
         return fresh if tuple(like.shape) == shape else fresh.zero_()
     if field == "step" and not (settings.get("fused") or settings.get("capturable")):
         device = torch.device("cpu")
-    fresh = tensors.empty(shape, dtype, device)
+    fresh = allocation.empty(shape, dtype, device)
     if shape and tensors.is_dtensor(like):
         from torch.distributed.tensor import DTensor
 

@@ -26,7 +26,7 @@ def revive(node: Any) -> Any:
     """Turn stored torch dtypes, devices and sizes back into torch's own, if it is installed."""
     kind = type(node)
     if kind is TorchValue and is_installed():
-        from zshard.pytorch.tensors import from_torch_value
+        from zshard.pytorch.allocation import from_torch_value
 
         return from_torch_value(node)
     if kind in (set, frozenset):

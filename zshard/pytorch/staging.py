@@ -15,7 +15,7 @@ import torch
 
 from zshard.engine.array import Read
 from zshard.engine.buffers import EXPANDED, is_expanded
-from zshard.engine.graph import THREAD_NAME
+from zshard.engine.pool import THREAD_NAME
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
 from zshard.format.dtypes import DType
 from zshard.geometry.box import Box

@@ -27,16 +27,16 @@ from zshard.format.form import MARK
 from zshard.format.values import Unreadable
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
-from zshard.storage.local import LocalStore
+from zshard.storage.objects import ObjectStore
 from zshard.storage.store import Store
 
 
 def _open(store: Store, key: str = "") -> Any:
     zarr_dtypes.register()
-    if isinstance(store, LocalStore):
-        return zarr.open(zarr.storage.LocalStore(store.url, read_only=True), mode="r", path=key)
-    client, prefix = store.for_zarr(key)  # type: ignore[attr-defined]
-    return zarr.open(zarr.storage.ObjectStore(client, read_only=True), mode="r", path=prefix)
+    if isinstance(store, ObjectStore):
+        client, path = store.for_zarr(key)
+        return zarr.open(zarr.storage.ObjectStore(client, read_only=True), mode="r", path=path)
+    return zarr.open(zarr.storage.LocalStore(store.url, read_only=True), mode="r", path=key)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from zshard.format.values import Json
 from zshard.geometry.box import Box, Shape, unflatten
 from zshard.geometry.grid import Grid, grid_of_shards
 from zshard.geometry.layout import Layout
-from zshard.state.outline import Aside, Claim, Ranks, Tensor, union
+from zshard.state.merge import Aside, Claim, Ranks, Tensor, union
 
 
 class SavePlan(NamedTuple):

@@ -41,9 +41,8 @@ def _by_parameter(stored: Any, members: list[Member]) -> tuple[Any, Any]:
     # Optimizer.state_dict() numbers the parameters, so they can only be taken in order.
     names = [member.parameter.names[0] for member in members]
     pairs = list(zip(names, listed, strict=True)) if len(names) == len(listed) else []
-    return {name: lookup(states, key) for name, (key, _) in pairs}, {
-        name: g for name, (_, g) in pairs
-    }
+    states = {name: lookup(states, key) for name, (key, _) in pairs}
+    return states, {name: group for name, (_, group) in pairs}
 
 
 def _find(stored: Any, member: Member) -> Any:
@@ -162,19 +161,12 @@ class _OptimizerBinding:
         if tensor is not None and not mirrors:
             return constant(tensor)
         if tensor is None:
-            shape = member.tensor.shape if mirrors else stored.shape
-            usable = (
-                isinstance(current, torch.Tensor) and current.shape == shape and not current.is_meta
-            )
-            settings = self._settings.get(id(member.group), (member, member.group))[1]
-            device = binder.reads.device
-            tensor = (
-                current
-                if usable
-                else torch_optimizers.new_field(
-                    member, field, stored.shape, stored.dtype, settings, device
+            tensor, shape = current, member.tensor.shape if mirrors else stored.shape
+            if not _is_tensor_of(shape, tensor) or tensor.is_meta:
+                settings = self._settings.get(id(member.group), (member, member.group))[1]
+                tensor = torch_optimizers.new_field(
+                    member, field, stored.shape, stored.dtype, settings, binder.reads.device
                 )
-            )
             self._tensors[id(member.tensor), field] = tensor
         binder.bind(member.parameter.view(tensor) if mirrors else tensor, stored, where)
         return constant(tensor)
@@ -183,11 +175,7 @@ class _OptimizerBinding:
         for member, settings in self._settings.values():
             for key, value in settings.items():
                 old = member.group.get(key)
-                if (
-                    isinstance(old, torch.Tensor)
-                    and isinstance(value, torch.Tensor)
-                    and old.shape == value.shape
-                ):
+                if isinstance(old, torch.Tensor) and _is_tensor_of(old.shape, value):
                     old.detach().copy_(value)  # a captured graph or a scheduler may refer to it
                 else:
                     member.group[key] = value
@@ -196,6 +184,10 @@ class _OptimizerBinding:
             member.states.pop(member.tensor, None)
             if bound:
                 member.states[member.tensor] = {field: value() for field, value in bound.items()}
+
+
+def _is_tensor_of(shape: tuple[int, ...], value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.shape == shape
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from zshard.engine.stored import CHECKPOINT
+from zshard.engine.owned import CHECKPOINT
 from zshard.errors import (
     CheckpointNotFoundError,
     UnsupportedValueError,
@@ -23,11 +23,11 @@ from zshard.geometry.sharding import is_count
 from zshard.state.background import background
 from zshard.state.load import load_sharded
 from zshard.state.protocol import Save
-from zshard.state.save import prepare, save_sharded, start
+from zshard.state.save import Keywords, prepare, save_sharded, save_sharded_async, start
 from zshard.storage import commit
 from zshard.storage.locate import Location, StorageOptions, locate
 
-_SAVE_OPTIONS = set(save_sharded.__kwdefaults__ or ()) - {"storage_options"}
+_SAVE_OPTIONS = set(Keywords._fields) - {"storage_options"}
 
 
 class CheckpointManager:
@@ -109,14 +109,14 @@ class CheckpointManager:
             raise UnsupportedValueError(
                 f"save takes no option {listing(unknown)}{nearest(min(unknown), _SAVE_OPTIONS)}"
             )
+        defaults = (save_sharded_async if snapshot else save_sharded).__kwdefaults__ or {}
         return prepare(
             f"{self._store.url}/{step}",
             state,
+            Keywords.among(defaults | options | {"storage_options": self._storage_options}),
             snapshot=snapshot,
             check=partial(self.path, step),  # inside the save, so that every rank hears of it
-            storage_options=self._storage_options,
             after_commit=lambda: self._tidy(int(step)),
-            **options,
         )
 
     def _folders(self) -> list[int]:

@@ -8,17 +8,17 @@ from typing import Any
 
 from zshard.browse.progress import Progress, reporting
 from zshard.engine.output import Options, Output, new_save_id
-from zshard.engine.writer import Destination
-from zshard.errors import MismatchError, listing, warn
+from zshard.errors import listing, warn
 from zshard.format import values
 from zshard.format.selection import Selection
 from zshard.format.values import Json
 from zshard.state.assign import Planner, SavePlan
 from zshard.state.capture import fingerprint
-from zshard.state.outline import Outline, merge
-from zshard.state.share import Orders, Share, packs_from_json, packs_to_json
+from zshard.state.merge import merge
+from zshard.state.orders import Orders, packs_from_json, packs_to_json
+from zshard.state.outline import Outline
+from zshard.state.share import Share
 from zshard.state.team import Team
-from zshard.storage import commit
 from zshard.storage.store import Store
 
 
@@ -32,9 +32,9 @@ class Save:
     unmatched: list[str]  # select= patterns that matched nothing here
     options: Options
     attrs: Json
-    client: Any = None
-    progress: Progress = False
-    after_commit: Callable[[], None] | None = None
+    client: Any
+    progress: Progress
+    after_commit: Callable[[], None]
 
     def run(self) -> None:
         self._output: Output | None = None
@@ -72,15 +72,14 @@ class Save:
                 team.pulse()
                 report(nbytes)
 
-            packs = share.write(destination_of(self.target, orders), advance, self.client)
+            packs = share.write(orders.destination(self.target), advance, self.client)
         replies = team.gather(packs_to_json(packs))
         if plan and self._output:
             with team.busy():
                 tree, packs = values.encode(plan.tree), list(packs_from_json(replies))
                 self._output.commit(tree, self.attrs, team.size, packs, bool(plan.asides))
                 self._output = None
-                if self.after_commit is not None:
-                    self.after_commit()
+                self.after_commit()
         team.broadcast(None)
 
 
@@ -110,13 +109,3 @@ def agree(
     with team.busy():
         planner.compare(replies)
         return planner.plan(save_id, compression)
-
-
-def destination_of(target: Store, orders: Orders) -> Destination:
-    store = commit.join(target, orders.ticket)
-    if store is None:
-        raise MismatchError(
-            f"this rank's path {target.where()} is not the same storage as the first rank's "
-            f"{orders.url!r}; every rank must save to one path, on storage that they all share"
-        )
-    return Destination(store, orders.save_id, orders.packed, may_repeat=False)

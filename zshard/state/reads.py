@@ -51,9 +51,9 @@ class Reads:
         if device is not None and framework != "numpy":
             if not optional.is_installed():
                 raise UnsupportedValueError("device= needs torch, which is not installed")
-            from zshard.pytorch import tensors
+            from zshard.pytorch import allocation
 
-            self.device = tensors.usable_device(device)
+            self.device = allocation.usable_device(device)
         self._framework, self._dtype = framework, dtypes.float_option(dtype)
         self._fills: dict[Hashable, list[_Fill]] = {}
         self._fresh: dict[Array, Any] = {}
@@ -91,9 +91,9 @@ class Reads:
         dtype = dtypes.after_option(array.dtype, self._dtype)
         framework = self._framework or (array.framework if optional.is_installed() else "numpy")
         if framework == "torch" and dtype.in_torch:
-            from zshard.pytorch import tensors
+            from zshard.pytorch import allocation
 
-            out: Any = tensors.empty(array.shape, dtype, self.device)
+            out: Any = allocation.empty(array.shape, dtype, self.device)
         else:
             out = new_array(array.shape, dtype)
         # NumPy shows a torch-only type as integers, but no cast is meant.
@@ -116,25 +116,23 @@ class Reads:
         for aliases in self._fills.values():
             fill = aliases[0]
             if fill.held.meta:
-                from zshard.pytorch import tensors
+                from zshard.pytorch import allocation
 
                 distinct = {id(alias.target): alias.target for alias in aliases}
-                tensors.materialise(fill.name, list(distinct.values()), self.device)
+                allocation.materialise(fill.name, list(distinct.values()), self.device)
                 fill.held = leaves.hold(fill.name, fill.target)
             dtype = fill.held.dtype or fill.array.dtype
             requests += [
                 Request(fill.array, p.box, p.buffer, p.start, dtype) for p in fill.held.pieces
             ]
+        total = sum(request.nbytes for request in requests)
         try:
-            with reporting(
-                progress, "load", sum(request.nbytes for request in requests)
-            ) as advance:
+            with reporting(progress, "load", total) as advance:
                 planner.read(requests, advance)
             require_intact(requests)
         finally:
-            if changed := [
-                t for fills in self._fills.values() for t in _torch_tensors(fills[0].target)
-            ]:
+            targets = (aliases[0].target for aliases in self._fills.values())
+            if changed := [tensor for target in targets for tensor in _torch_tensors(target)]:
                 from zshard.pytorch import tensors
 
                 tensors.finish_writing(changed)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from zshard.browse.progress import Progress, check_progress
 from zshard.engine.graph import check_client
@@ -15,8 +15,30 @@ from zshard.format.selection import Select, Selection
 from zshard.state.background import background
 from zshard.state.capture import capture
 from zshard.state.protocol import Save
-from zshard.state.team import DEFAULT_TIMEOUT, assemble
+from zshard.state.store_team import assemble
 from zshard.storage.locate import Location, StorageOptions, locate
+
+_TIMEOUT = 600.0
+
+
+class Keywords(NamedTuple):
+    """The keyword arguments of a save, which the manager takes too."""
+
+    overwrite: bool
+    attrs: Mapping[str, Any] | None
+    select: Select
+    compression: str | None
+    layout: str
+    group: Any
+    collective: bool
+    timeout: float | timedelta
+    client: Any
+    storage_options: StorageOptions
+    progress: Progress
+
+    @staticmethod
+    def among(arguments: Mapping[str, Any]) -> Keywords:
+        return Keywords(*(arguments[name] for name in Keywords._fields))
 
 
 def save_sharded(
@@ -30,7 +52,7 @@ def save_sharded(
     layout: str = "plain",
     group: Any = None,
     collective: bool = True,
-    timeout: float | timedelta = DEFAULT_TIMEOUT,
+    timeout: float | timedelta = _TIMEOUT,
     client: Any = None,
     storage_options: StorageOptions = None,
     progress: Progress = None,
@@ -57,7 +79,7 @@ def save_sharded(
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
     with background.turn:
-        prepare(path, state, snapshot=False, **_keywords(locals())).run()
+        prepare(path, state, Keywords.among(locals()), snapshot=False).run()
 
 
 def save_sharded_async(
@@ -71,7 +93,7 @@ def save_sharded_async(
     layout: str = "plain",
     group: Any = None,
     collective: bool = True,
-    timeout: float | timedelta = DEFAULT_TIMEOUT,
+    timeout: float | timedelta = _TIMEOUT,
     client: Any = None,
     storage_options: StorageOptions = None,
     progress: Progress = False,
@@ -83,11 +105,7 @@ def save_sharded_async(
     waits for this one, and raises its failure if nobody has taken that from the future.
     """
     with background.turn:
-        return start(prepare(path, state, snapshot=True, **_keywords(locals())))
-
-
-def _keywords(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name not in ("path", "state")}
+        return start(prepare(path, state, Keywords.among(locals()), snapshot=True))
 
 
 def start(save: Save) -> Future[None]:
@@ -97,42 +115,31 @@ def start(save: Save) -> Future[None]:
 def prepare(
     path: Location,
     state: Any,
+    given: Keywords,
     *,
     snapshot: bool,
-    check: Callable[[], object] | None = None,
-    overwrite: bool = False,
-    attrs: Mapping[str, Any] | None = None,
-    select: Select = None,
-    compression: str | None = None,
-    layout: str = "plain",
-    group: Any = None,
-    collective: bool = True,
-    timeout: float | timedelta = DEFAULT_TIMEOUT,
-    client: Any = None,
-    storage_options: StorageOptions = None,
-    progress: Progress = False,
-    after_commit: Callable[[], None] | None = None,
+    check: Callable[[], object] = lambda: None,
+    after_commit: Callable[[], None] = lambda: None,
 ) -> Save:
     """Do the part of a save that needs the caller's thread, and tell every rank if it fails."""
-    team = assemble(
-        str(path) if isinstance(path, str | os.PathLike) else "", group, collective, timeout
-    )
+    label = str(path) if isinstance(path, str | os.PathLike) else ""
+    team = assemble(label, given.group, given.collective, given.timeout)
     try:
         background.wait()
-        if check is not None:
-            check()
-        check_client(client)
-        check_progress(progress)
-        target, options = locate(path, storage_options), Options(overwrite, compression, layout)
-        selection, encoded_attrs = Selection(select), encode_attrs(attrs)
+        check()
+        check_client(given.client)
+        check_progress(given.progress)
+        target = locate(path, given.storage_options)
+        options = Options(given.overwrite, given.compression, given.layout)
+        selection, attrs = Selection(given.select), encode_attrs(given.attrs)
         team.arrive()
         tree = capture(state, selection, team)
         if snapshot:
-            background.snapshot(tree)
+            background.snapshots.take(tree)
     except BaseException as error:
         team.fail(error)
         raise
     unmatched = selection.unmatched()
     return Save(
-        team, target, tree, unmatched, options, encoded_attrs, client, progress, after_commit
+        team, target, tree, unmatched, options, attrs, given.client, given.progress, after_commit
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import obstore
 from obstore import exceptions
 
 from zshard.errors import StorageError, UnsupportedValueError, ZshardError
+from zshard.storage.clients import client_for, forget_clients
 from zshard.storage.store import Blob, Producer, Range, Store, Write, read_bytes
 
 T = TypeVar("T")
@@ -23,39 +23,6 @@ _MOST_PARTS = 9000  # S3 allows 10,000, and a size is only an estimate
 _NOT_SECRET = re.compile(
     r"region|endpoint|allow_|skip_|timeout|virtual_|container|bucket|account_name"
 )
-_FSSPEC_NAMES = {"key": "access_key_id", "secret": "secret_access_key", "anon": "skip_signature"}
-
-_first_user: int | None = None
-_clients: list[tuple[str, Mapping[str, Any], Any]] = []
-
-
-def _client(bucket: str, options: Mapping[str, Any]) -> Any:
-    """One client, with its connections, for each bucket and set of options in this process."""
-    global _first_user
-    _first_user = _first_user or os.getpid()
-    if _first_user != os.getpid():
-        raise StorageError(
-            "a forked process cannot use an object store after its parent has, or it would "
-            "hang; start it with multiprocessing's 'spawn' method"
-        )
-    for known_bucket, known_options, client in _clients:
-        if (known_bucket, known_options) == (bucket, options):
-            return client
-    # A key pasted or read from a file often ends in a newline.
-    settings: dict[str, Any] = {
-        k: v.strip() if isinstance(v, str) else v for k, v in options.items()
-    }
-    if bucket.startswith("s3"):
-        settings = {_FSSPEC_NAMES.get(name, name): value for name, value in settings.items()}
-    endpoints = [value for name, value in settings.items() if "endpoint" in name.lower()]
-    endpoints += [os.environ.get(name, "") for name in ("AWS_ENDPOINT", "AWS_ENDPOINT_URL")]
-    defaults: dict[str, Any] = {"timeout": "180s"}  # which covers the body too
-    if any(str(endpoint).startswith("http://") for endpoint in endpoints):
-        defaults["allow_http"] = True
-    settings["client_options"] = {**defaults, **settings.get("client_options", {})}
-    client = obstore.store.from_url(bucket, **settings)
-    _clients[:] = [(bucket, options, client), *_clients[:7]]
-    return client
 
 
 def _is_panic(error: BaseException) -> bool:
@@ -74,7 +41,7 @@ class ObjectStore(Store):
         self._bucket, self._prefix, self._options = bucket, prefix, dict(options)
         self.url = f"{bucket}/{prefix}".rstrip("/")
         try:
-            _client(bucket, self._options)
+            client_for(bucket, self._options)
         except (exceptions.BaseError, ValueError, TypeError) as error:
             reason = self.without_secrets(error)
             raise UnsupportedValueError(
@@ -106,7 +73,7 @@ class ObjectStore(Store):
         """Make a request. obstore retries error replies; this also retries cut-off ones."""
         for attempt in range(_ATTEMPTS):
             try:
-                return request(_client(self._bucket, self._options), self._path(key))
+                return request(client_for(self._bucket, self._options), self._path(key))
             except ZshardError:
                 raise
             except (FileNotFoundError, exceptions.NotFoundError) as error:
@@ -122,7 +89,7 @@ class ObjectStore(Store):
                 if not isinstance(error, exceptions.BaseError | OSError) and not _is_panic(error):
                     raise
                 reason = self.without_secrets(error)
-                _clients.clear()  # so that credentials renewed in the environment are picked up
+                forget_clients()
                 if "416 Range" in reason or "Wanted range" in reason:
                     failure = EOFError()
                     break
@@ -136,7 +103,7 @@ class ObjectStore(Store):
 
     def for_zarr(self, key: str) -> tuple[Any, str]:
         """The obstore client, and a key's path in it."""
-        return _client(self._bucket, self._options), self._path(key)
+        return client_for(self._bucket, self._options), self._path(key)
 
     def open(self, key: str) -> Blob:
         return _Object(self, key)

@@ -1,0 +1,74 @@
+"""Writes api.md from the docstrings: `make docs`."""
+
+import inspect
+import re
+from functools import cached_property
+from operator import attrgetter
+from pathlib import Path
+
+import zshard
+
+PAGE = Path(__file__).with_name("api.md")
+INTRODUCTION = """# API reference
+
+Only these names, and [the command's flags](jobs.md#the-command), are public. Every path may be a
+string, a `Path` or a URL. [Errors](guarantees.md#errors) have a table of their own.
+
+<!-- Written by `make docs`. Change the docstrings, not this page. -->
+"""
+SECTIONS = {
+    "Saving and loading": "save_sharded save_sharded_async load_sharded CheckpointManager",
+    "Describing a state": "Sharding Fused Sharded PerRank Merged",
+    "Looking": "open Checkpoint LazyArray Plan VerifyReport diff DiffReport Difference",
+    "Batch jobs": "reshard export scatter",
+    "Other libraries": "dcp.Writer dcp.Reader register_zarr_dtypes",
+}
+# zshard makes these, so their constructors are not public.
+RESULTS = {"Checkpoint", "LazyArray", "Plan", "VerifyReport", "DiffReport", "Difference"}
+
+
+def signature(name, function):
+    declared = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in declared if each.name != "self"]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def prose(thing):
+    """A docstring as Markdown, with its Args or Attributes as a table."""
+    text, *listed = re.split(r"\n+(Args|Attributes):\n", inspect.getdoc(thing))
+    if not listed:
+        return text
+    rows = re.findall(r"(?m)^    (\w+): (.*(?:\n {8}.*)*)", listed[1])
+    header = f"| {'argument' if listed[0] == 'Args' else 'attribute'} | |\n|---|---|"
+    return "\n".join([text, "", header, *(f"| `{n}` | {' '.join(t.split())} |" for n, t in rows)])
+
+
+def members(kind):
+    for name, member in vars(kind).items():
+        is_property = isinstance(member, property | cached_property)
+        if not name.startswith("_") and (is_property or inspect.isfunction(member)):
+            label = name if is_property else signature(name, member)
+            yield f"| `.{label}` | {' '.join((member.__doc__ or '').split())} |"
+
+
+def entry(name):
+    thing = attrgetter(name)(zshard)
+    parts = [f"### {name}"]
+    if name not in RESULTS:
+        parts.append(f"`zshard.{signature(name, thing)}`")
+    parts.append(prose(thing))
+    # The DCP back ends' methods are for DCP to call.
+    if inspect.isclass(thing) and "." not in name and (rows := list(members(thing))):
+        parts.append("\n".join(["| member | |", "|---|---|", *rows]))
+    return "\n\n".join(parts) + "\n"
+
+
+def reference():
+    parts = [INTRODUCTION]
+    for title, names in SECTIONS.items():
+        parts += [f"## {title}\n", *map(entry, names.split())]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference())

@@ -1,0 +1,106 @@
+"""The commands' arguments and flags."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Callable
+from typing import TypeAlias
+
+import zshard
+from zshard.cli import commands
+
+Add: TypeAlias = Callable[..., object]
+
+_EXIT_CODES = """exit codes:
+  0    done, and nothing is wrong
+  1    verify found damage, or diff found a difference
+  2    the arguments, a path or the sharding file is wrong
+  3    the storage, the stored data or the cluster failed
+  130  interrupted"""
+_SHARDING_FILE = "a TOML or JSON file with mesh and rules"
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError("expected two parts joined by '='")
+    return key, value
+
+
+def _address(text: str) -> str:
+    # A Client that is given a malformed address blocks for a minute as it is cleaned up.
+    if not re.fullmatch(r"((tcp|tls|ws|wss|ucx)://)?[^/\s]+:\d{1,5}", text):
+        raise ArgumentTypeError("expected a host and a port, as in tcp://10.0.0.5:8786")
+    return text
+
+
+def _pairs(add: Add, flag: str, dest: str, metavar: str, about: str) -> None:
+    add(flag, dest=dest, action="append", type=_pair, metavar=metavar, help=about)
+
+
+def _names(add: Add) -> None:
+    add("--select", action="append", metavar="PATTERN", help="only these names; may be repeated")
+    _pairs(add, "--rename", "rename", "OLD=NEW", "replace a prefix of names; may be repeated")
+
+
+def _job(add: Add) -> None:
+    add("--scheduler", type=_address, metavar="ADDRESS", help="run on this Dask cluster")
+    add("--no-progress", action="store_true", help="show no bar, even on a terminal")
+
+
+def _second_path(add: Add, name: str, about: str) -> None:
+    add(name, help=about)
+    _pairs(add, "--dst-storage-option", "dst_storage_options", "KEY=VALUE", "for the second path")
+    _names(add)
+    _job(add)
+
+
+def _output(add: Add) -> None:
+    _second_path(add, "dst", "where to write")
+    add("--dtype", help="cast floating-point tensors, for example to bfloat16")
+    add("--overwrite", action="store_true", help="atomically replace an earlier output")
+
+
+def parser() -> ArgumentParser:
+    top = ArgumentParser(
+        prog="zshard",
+        description="Look into, check and convert model checkpoints.",
+        epilog=_EXIT_CODES,
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="version", version=f"zshard {zshard.__version__}")
+    verbs = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def verb(run: Callable[[Namespace], commands.Outcome], about: str) -> Add:
+        sub = verbs.add_parser(run.__name__, help=about, description=about, allow_abbrev=False)
+        sub.set_defaults(run=run, scheduler=None, no_progress=False)
+        add = sub.add_argument
+        add("path", help="a checkpoint: zshard, safetensors, DCP, torch.save or Zarr")
+        add("--json", action="store_true", help="print the report as JSON")
+        _pairs(add, "--storage-option", "storage_options", "KEY=VALUE", "for an object store")
+        return add
+
+    add = verb(commands.inspect, "list a checkpoint's tensors and values")
+    add("--all", action="store_true", help="one row for each tensor, without folding layers")
+
+    _job(verb(commands.verify, "check every byte against its checksum"))
+
+    add = verb(commands.diff, "compare two checkpoints")
+    _second_path(add, "other", "the checkpoint to compare with")
+
+    add = verb(commands.plan, "show what a load onto a sharding would read")
+    add("--sharding", metavar="FILE", required=True, help=_SHARDING_FILE)
+    add("--rank", type=int, help="plan for one rank, not for all")
+    _names(add)
+
+    add = verb(commands.reshard, "copy to a new zshard checkpoint")
+    add("--sharding", metavar="FILE", help=_SHARDING_FILE)
+    add("--compression", choices=["lz4", "zstd"])
+    add("--layout", choices=["plain", "packed"], default="plain")
+    _output(add)
+
+    add = verb(commands.export, "write a safetensors folder")
+    add("--file", action="append", default=[], help="copy this in; may be repeated")
+    add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")
+    _output(add)
+    return top

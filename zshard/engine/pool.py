@@ -1,0 +1,75 @@
+"""The threads that run a graph in this process."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+THREAD_NAME = "zshard-io"
+
+
+class _Stopped(Exception):
+    """Ends a task whose sibling has failed."""
+
+
+class Pool:
+    """Threads for Dask's local scheduler.
+
+    Dask's own pool differs in two ways that matter. It lets tasks run on after one has failed,
+    into buffers and folders that the caller is cleaning up. And like every ThreadPoolExecutor it
+    refuses work once Python begins to exit, which would cut a background save short.
+    """
+
+    def __init__(self, size: int, advance: Callable[[int], None]) -> None:
+        self._advance = advance
+        self._stopping = False
+        self._lock = threading.Lock()
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no threads while exiting
+            for _ in range(size):
+                thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        self.size = len(self._threads)
+
+    def advance(self, nbytes: int) -> None:
+        if self._stopping:
+            raise _Stopped
+        with self._lock:
+            self._advance(nbytes)
+
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def call() -> None:
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
+
+        if self._threads:
+            self._queue.put(call)
+        else:
+            call()
+        return future
+
+    def _work(self) -> None:
+        while (call := self._queue.get()) is not None:
+            call()
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopping = True
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join()
