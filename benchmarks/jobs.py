@@ -12,7 +12,7 @@ import zarr
 
 import zshard
 from benchmarks.files import warm
-from benchmarks.measure import RANKS, Result, in_turn, medians, speeds
+from benchmarks.measure import RANKS, Result, in_turn, medians, speeds, wake_free_memory
 from benchmarks.workloads import Workload
 from tests.ranks import run_ranks
 
@@ -40,6 +40,7 @@ def run(folder):
         source, out = f"{folder}/{source}", f"{folder}/out"
         os.sync()
         warm(source)
+        wake_free_memory()
         command = [sys.executable, "-m", "benchmarks.job_runners", job, source, out]
         elapsed, peak = map(float, subprocess.check_output(command).split())
         assert job in peaks or zshard.diff(f"{folder}/zshard", out).equal

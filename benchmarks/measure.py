@@ -1,16 +1,17 @@
 """Timing and reporting."""
 
-import gc
 import shutil
 import time
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 import torch.distributed as dist
 
 from tests.ranks import run_ranks
+from tests.support import release_unused_memory
 
-ROUNDS = 7
+ROUNDS = 5
 RANKS = 2
 
 
@@ -22,9 +23,20 @@ class Result(NamedTuple):
     times: dict | None = None  # each contender's seconds in each round, for the chart
 
 
+def wake_free_memory(nbytes=3 << 30):
+    """Touch and free some memory, for the next contender's page cache and new tensors.
+
+    A virtual machine may hand its free pages to the host, after which their first touch costs 15
+    times as much. Without this, a contender's time would depend on who ran before it.
+    """
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        np.empty(nbytes, np.uint8)[::4096] = 1
+
+
 def seconds(function):
     """The time until the slowest rank is done."""
-    gc.collect()
+    release_unused_memory()
+    wake_free_memory()
     together = dist.barrier if dist.is_initialized() else lambda: None
     together()
     start = time.perf_counter()

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import zshard
 from benchmarks.loads import time_load
-from benchmarks.measure import Result, in_turn, medians, on_ranks, seconds, speeds
+from benchmarks.measure import Result, in_turn, medians, on_ranks, seconds, speeds, wake_free_memory
 from benchmarks.peers import DCP_SETTINGS, PEERS
 from benchmarks.workloads import MODELS, Workload
 
@@ -61,6 +61,7 @@ def _save_while_training(start_save, path):
     _remove(path)
     step = partial(_train_step, torch.ones(384, 384))
     idle = median(step() for _ in range(20))
+    wake_free_memory()
     dist.barrier()
     start = time.perf_counter()
     future = start_save(path)

@@ -98,10 +98,15 @@ def bytes_read_by(function):
     return process_field("io", "rchar") - before
 
 
+def release_unused_memory():
+    """So that what is measured next cannot live off memory that was freed earlier."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def peak_memory_of(function):
     """How many bytes resident memory rises during a call."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would hide the rise
+    release_unused_memory()
     Path("/proc/self/clear_refs").write_text("5")
     before = process_field("status", "VmRSS")
     function()

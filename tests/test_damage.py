@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import zarr
 
 import zshard
 from tests.support import assert_same, files_in, flip_bit, in_shards, noise
@@ -60,6 +61,25 @@ def test_a_sound_chunk_in_the_wrong_place_is_caught(path):
         shutil.copy(path / source, path / "a/c.0")
         with pytest.raises(CorruptCheckpointError, match="another array or position"):
             zshard.load_sharded(path, select="a")
+
+
+@pytest.mark.parametrize("damage", ["flipped", "swapped", "swapped under their seals", "foreign"])
+def test_tiles_that_are_checked_together_are_each_tied_to_their_place(tmp_path, path, damage):
+    for seed, where in enumerate((path, tmp_path / "other")):
+        zshard.save_sharded(where, {"w": noise((64, 1024), seed=seed)})
+    size = 64 * 128 * 4 + 4  # a sealed tile, of 8 side by side
+    data, other = ((where / "w/c.0.0").read_bytes() for where in (path, tmp_path / "other"))
+    first, second = data[:size], data[size : 2 * size]
+    assert zarr.open_array(path / "w", mode="r").chunks == (64, 128)
+    start = {
+        "flipped": first + bytes([second[0] ^ 1]),
+        "swapped": second + first,
+        "swapped under their seals": second[:-4] + first[-4:] + first[:-4],
+        "foreign": first + other[size : 2 * size],
+    }[damage]
+    (path / "w/c.0.0").write_bytes(start + data[len(start) :])
+    with pytest.raises(CorruptCheckpointError, match="tile [01] fails its checksum"):
+        zshard.load_sharded(path)
 
 
 def test_verify_lists_every_damaged_name_and_the_rest_still_loads(path):

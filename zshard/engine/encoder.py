@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Iterator
-from functools import partial
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class Encoder:
             elif tiling.tile_bytes > WINDOW:
                 written = [(yield from self._large_tile(pieces, tiling))]
             else:
-                written = self._plain_band(next(pieces), band.size, tiling)
+                written = yield from self._plain_band(next(pieces), band.size, tiling)
             for position, (size, running) in zip(band.points(), written, strict=True):
                 number = flat_index(position, tiling.counts)
                 offsets[number], sizes[number] = offset, size
@@ -99,7 +99,16 @@ class Encoder:
         identity = Identity(self._save_id, item.record.scope, item.number)
         return chunk.encode_tail(tiling, identity, Tail(offsets, sizes, sums))
 
-    def _plain_band(self, data: NDArray, counts: Shape, tiling: Tiling) -> list[_Written]:
+    def _plain_band(
+        self, data: NDArray, counts: Shape, tiling: Tiling
+    ) -> Generator[memoryview, None, list[_Written]]:
+        written = []
+        for step, where in _steps(counts, tiling):
+            written += self._plain_tiles(data[where], step, tiling)
+            yield from self._flush_if_full()
+        return written
+
+    def _plain_tiles(self, data: NDArray, counts: Shape, tiling: Tiling) -> list[_Written]:
         size = tiling.tile_bytes + CHECKSUM.size
         space = self._reserve(size * math.prod(counts))
         _lay_out(data, counts, tiling, space, size)
@@ -152,14 +161,30 @@ class Encoder:
         return written
 
 
+@lru_cache(maxsize=1024)
+def _steps(counts: Shape, tiling: Tiling) -> list[tuple[Shape, tuple[Any, ...]]]:
+    """A band in parts that stay in the CPU's cache: each one's count of tiles, and its slices."""
+    most = max(_FLUSH_BYTES // tiling.tile_bytes, *counts[-1:], 1)
+    return [(part.size, part.scale(tiling.tile).slices) for part in Box.whole(counts).split(most)]
+
+
+@lru_cache(maxsize=1024)
+def _tiles_in_turn(counts: Shape, tiling: Tiling, spacing: int) -> tuple[Shape, Shape]:
+    """The shape and strides that show tiles, `spacing` bytes apart, in the order of their band."""
+    between = row_major_strides(counts, spacing)
+    within = row_major_strides(tiling.tile, tiling.itemsize)
+    shape = tuple(length for pair in zip(counts, tiling.tile, strict=True) for length in pair)
+    return shape, tuple(step for pair in zip(between, within, strict=True) for step in pair)
+
+
 def _lay_out(data: NDArray, counts: Shape, tiling: Tiling, space: NDArray, spacing: int) -> None:
     """Copy a band so that its tiles lie one after another, `spacing` bytes apart."""
-    shape = [length for pair in zip(counts, tiling.tile, strict=True) for length in pair]
-    between, within = (
-        row_major_strides(counts, spacing),
-        row_major_strides(tiling.tile, tiling.itemsize),
-    )
-    strides = [step for pair in zip(between, within, strict=True) for step in pair]
+    if counts and counts[-1] > 1:
+        # NumPy gathers a strip at a time, which from main memory is half as fast as this detour.
+        cached = scratch_array("band", data.shape, data.dtype)
+        cached[...] = data
+        data = cached
+    shape, strides = _tiles_in_turn(counts, tiling, spacing)
     np.ndarray(shape, data.dtype, space, 0, strides)[...] = data.reshape(shape)
 
 

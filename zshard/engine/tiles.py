@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+from struct import Struct
+
 from zshard.engine.scratch import PAGE, scratch
-from zshard.engine.segments import Step, ranges_of, size_of
+from zshard.engine.segments import Segment, Step, ranges_of, size_of
 from zshard.format import chunk
 from zshard.format.chunk import CHECKSUM, Damage, Tail, Tiling, crc32c
 from zshard.storage.store import Blob
@@ -16,20 +19,43 @@ def fetch_plain(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryvie
     # As far into a page as the source: see `aligned_bytes`.
     buffer = scratch("read", size_of(step) + PAGE).data[ranges[0][0] % PAGE :]
     blob.read([(start, buffer[at : at + length]) for start, at, length in ranges])
-    sums, blocks, own_checksum = tail.sums, tiling.blocks, CHECKSUM.unpack_from
     for segment in step:
-        # Checksums run on from block to block, so one call checks any run of blocks.
-        before, last = segment.start // tiling.block - 1, (segment.stop - 1) // tiling.block
-        at, length, to_the_end = segment.at, segment.stop - segment.start, last == blocks - 1
-        for tile in segment.tiles:
-            seed = sums[tile * blocks + before] if before >= 0 else 0
-            found = crc32c(buffer[at : at + length], seed)
-            if found != sums[tile * blocks + last] or (
-                to_the_end and found != own_checksum(buffer, at + length)[0]
-            ):
-                raise Damage(f"tile {tile} fails its checksum")
-            at += segment.spacing
+        if not _are_whole_and_sound(tiling, tail, segment, buffer):
+            _check_each(tiling, tail, segment, buffer)
     return buffer
+
+
+def _are_whole_and_sound(tiling: Tiling, tail: Tail, segment: Segment, buffer: memoryview) -> bool:
+    """Check whole tiles in one call, since threads queue for the GIL after each."""
+    tiles, blocks = segment.tiles, tiling.blocks
+    if len(tiles) == 1 or segment.stop - segment.start < tiling.tile_bytes:
+        return False
+    seals, expected = _seals(tiling.tile_bytes, len(tiles))
+    data = buffer[segment.at : segment.at + seals.size]
+    in_footer = tail.sums[(tiles.start + 1) * blocks - 1 : tiles.stop * blocks : blocks]
+    return seals.unpack(data) == tuple(in_footer) and crc32c(data) == expected
+
+
+@lru_cache(maxsize=256)
+def _seals(tile_bytes: int, count: int) -> tuple[Struct, int]:
+    """Where the tiles' own checksums lie, and the checksum of any such run of sealed tiles."""
+    sealed, checksum = chunk.seal(bytes(tile_bytes)), 0
+    for _ in range(count):
+        checksum = crc32c(sealed, checksum)
+    return Struct("<" + f"{tile_bytes}xI" * count), checksum
+
+
+def _check_each(tiling: Tiling, tail: Tail, segment: Segment, buffer: memoryview) -> None:
+    # Checksums run on from block to block, so one call checks any run of blocks.
+    before, last = segment.start // tiling.block - 1, (segment.stop - 1) // tiling.block
+    at, length, blocks = segment.at, segment.stop - segment.start, tiling.blocks
+    for tile in segment.tiles:
+        seed = tail.sums[tile * blocks + before] if before >= 0 else 0
+        found = crc32c(buffer[at : at + length], seed)
+        own = CHECKSUM.unpack_from(buffer, at + length)[0] if last == blocks - 1 else found
+        if not found == own == tail.sums[tile * blocks + last]:
+            raise Damage(f"tile {tile} fails its checksum")
+        at += segment.spacing
 
 
 def fetch_compressed(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryview:

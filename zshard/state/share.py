@@ -24,7 +24,6 @@ from zshard.state.dask_arrays import write_dask_arrays
 from zshard.state.orders import Orders
 from zshard.state.outline import path_of
 
-_PACKS_PER_RANK = 2
 _LEAST_PACK_BYTES = 32 << 20
 
 
@@ -92,7 +91,7 @@ class Share:
         task_bytes = store.task_bytes
         if destination.packed:
             weight = sum(chunk.nbytes + ITEM_BYTES for chunk in self.chunks)
-            task_bytes = max(weight // _PACKS_PER_RANK + 1, _LEAST_PACK_BYTES)
+            task_bytes = max(weight // store.streams + 1, _LEAST_PACK_BYTES)
         jobs = write_jobs(destination, self.chunks, task_bytes)
         packs = run("write", jobs, threads=store.write_threads, advance=advance)
         if self._lazy:

@@ -47,7 +47,8 @@ class LocalStore(Store):
 
     def __init__(self, path: str) -> None:
         self.url = path
-        self.read_threads = min(cores_per_rank(), 8)
+        cores = cores_per_rank()
+        self.read_threads, self.streams = min(cores, 8), min(cores, 2)
 
     def child(self, name: str) -> LocalStore:
         return LocalStore(os.path.realpath(self._path(name)))

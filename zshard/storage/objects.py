@@ -34,6 +34,7 @@ class ObjectStore(Store):
     # Enough to hide a store's latency, and few enough to bound memory.
     read_threads = 12
     write_threads = 8
+    streams = 2
     task_bytes = 2 << 20
     step_bytes = 8 << 20
 

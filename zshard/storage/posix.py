@@ -39,8 +39,8 @@ def start_reading(fd: int, ranges: Iterable[tuple[int, int]]) -> None:
 
 def prefer_huge_pages(address: int, length: int) -> None:
     """Make the first touch of new memory about four times faster, as NumPy does for its own."""
-    if length >= _HUGE_PAGE * 2 and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -address % _HUGE_PAGE
+    skip = -address % _HUGE_PAGE
+    if length - skip >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         _libc.madvise(
             ctypes.c_void_p(address + skip), ctypes.c_size_t(length - skip), mmap.MADV_HUGEPAGE
         )

@@ -49,6 +49,7 @@ class Store(ABC):
     url: str
     read_threads: int
     write_threads: int
+    streams: int  # how many packs one rank writes at once
     task_bytes: int  # how much work makes one task
     step_bytes: int  # how much to read, check and copy at a time
 
