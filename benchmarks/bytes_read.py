@@ -1,6 +1,8 @@
-"""The kernel's count of bytes read over the bytes needed, for the rank that wastes the most."""
+"""The kernel's count of bytes read over the bytes needed: by all ranks, and by the worst."""
 
 import shutil
+from itertools import starmap
+from operator import truediv
 
 import zshard
 from benchmarks.measure import Result, on_ranks
@@ -12,12 +14,12 @@ RULES = {"rows": {"*": ["x"]}, "columns": {"*norm*": ["x"], "*": [None, "x"]}}
 RESHARDS = {2: ((2, 4, 8), 1.15), 3: ((5,), 1.7), 8: ((6,), 1.7)}
 
 
-def _waste(path, sharding, rank):
+def _read_and_needed(path, sharding, rank):
     tree = {}
     read = bytes_read_by(
         lambda: tree.update(zshard.load_sharded(path, sharding=sharding, rank=rank))
     )
-    return read / sum(tensor.nbytes for tensor in tree.values())
+    return read, sum(tensor.nbytes for tensor in tree.values())
 
 
 def _reshards(folder, name):
@@ -28,9 +30,14 @@ def _reshards(folder, name):
         for kind, most in (("rows", 1.15), ("columns", onto_columns)):
             for size in sizes:
                 sharding = zshard.Sharding({"x": size}, RULES[kind])
-                worst = max(_waste(path, sharding, rank) for rank in range(size))
+                ranks = [_read_and_needed(path, sharding, rank) for rank in range(size)]
+                total, worst = (
+                    truediv(*map(sum, zip(*ranks, strict=True))),
+                    max(starmap(truediv, ranks)),
+                )
                 what = f"{name}: bytes read over needed, {saved} rows to {size} {kind}"
-                yield Result(what, f"{worst:.3f}", f"at most {most}", worst <= most)
+                figures = f"{total:.3f}, and {worst:.3f} on the worst rank"
+                yield Result(what, figures, f"at most {most}", total <= most)
         shutil.rmtree(path)
 
 

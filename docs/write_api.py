@@ -46,9 +46,9 @@ def prose(thing):
 def members(kind):
     for name, member in vars(kind).items():
         is_property = isinstance(member, property | cached_property)
-        if not name.startswith("_") and (is_property or inspect.isfunction(member)):
+        if name[0] != "_" and (is_property or inspect.isfunction(member)) and member.__doc__:
             label = name if is_property else signature(name, member)
-            yield f"| `.{label}` | {' '.join((member.__doc__ or '').split())} |"
+            yield f"| `.{label}` | {' '.join(member.__doc__.split())} |"
 
 
 def entry(name):

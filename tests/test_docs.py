@@ -31,7 +31,7 @@ def run_shell(code):
         assert shell.wait(300) == 0, Path("shell.log").read_text()
 
 
-@pytest.mark.parametrize("page", filter(runnable, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.stem)
 def test_a_page_runs_after_the_readme(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     # The servers are this test's own, on free ports.

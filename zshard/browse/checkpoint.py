@@ -70,6 +70,7 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
 
     @property
     def path(self) -> str:
+        """Its absolute path, or URL."""
         return self._contents.store.url
 
     @property
@@ -84,6 +85,7 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
 
     @cached_property
     def attrs(self) -> dict[Any, Any]:
+        """What the save was given as `attrs`."""
         return dict(revive(self._contents.attrs))
 
     @cached_property

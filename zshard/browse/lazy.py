@@ -24,7 +24,10 @@ _DASK_BLOCK_BYTES = 128 << 20
 
 
 class LazyArray(Shown):
-    """One tensor of a checkpoint. Indexing it reads just that part, and gives NumPy."""
+    """One tensor of a checkpoint. Indexing it reads just that part, and gives NumPy.
+
+    It has a `name`, and `shape`, `ndim`, `size` and `nbytes` as a NumPy array does.
+    """
 
     def __init__(self, name: str, array: Array) -> None:
         self.name = name
@@ -48,6 +51,7 @@ class LazyArray(Shown):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """Its NumPy dtype. bfloat16 and float8 are those of ml_dtypes."""
         return self._array.dtype.numpy
 
     @property

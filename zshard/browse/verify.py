@@ -37,6 +37,7 @@ class VerifyReport(Shown):
 
     @property
     def ok(self) -> bool:
+        """Whether nothing is damaged."""
         return not self.damaged
 
     def __bool__(self) -> bool:

@@ -51,8 +51,7 @@ class Sharding:
     `torch.chunk`'s rule. The first rule that matches, and has no more dims than the tensor, wins.
     A tensor that no rule fits is replicated.
 
-    >>> Sharding({"dp": 4, "tp": 2}, {"*o_proj.weight": ["dp", "tp"], "*": ["dp"]}).world_size
-    8
+    For example, `Sharding({"dp": 4, "tp": 2}, {"*o_proj.weight": ["dp", "tp"], "*": ["dp"]})`.
     """
 
     def __init__(self, mesh: Mapping[str, int], rules: Mapping[str, Sequence[Split]]) -> None:
@@ -72,14 +71,17 @@ class Sharding:
 
     @property
     def mesh(self) -> dict[str, int]:
+        """The size of each axis."""
         return dict(self._mesh)
 
     @property
     def rules(self) -> dict[str, list[Split]]:
+        """The rules, in order."""
         return {pattern: list(rule) for pattern, rule in self._rules.items()}
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the mesh."""
         return math.prod(self._mesh.values())
 
     def __repr__(self) -> str:

@@ -60,6 +60,7 @@ class DiffReport(Shown):
 
     @property
     def equal(self) -> bool:
+        """Whether the two have the same names, and nothing differs."""
         return not (self.differences or self.only_in_first or self.only_in_second)
 
     def _view(self) -> View:
