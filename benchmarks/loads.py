@@ -12,7 +12,7 @@ from benchmarks.measure import in_turn, medians, on_ranks, seconds, speeds
 from benchmarks.peers import PEERS
 from benchmarks.workloads import MODELS, Workload, check
 from zshard.geometry.box import Box
-from zshard.storage.local import cores_per_rank
+from zshard.storage.posix import cores_per_rank
 
 TARGETS = {
     "cached load, same sharding": {"DCP": 3, "TensorStore": 1.5, "floor": 1 / 1.5},

@@ -133,3 +133,18 @@ def test_memory_is_bounded_whatever_the_strides_or_cast(path):
     target = np.ones(source.shape, np.float16)
     assert peak_memory_of(lambda: zshard.save_sharded(path, {"w": source})) < 128 << 20
     assert peak_memory_of(lambda: zshard.load_sharded(path, {"w": target})) < 200 << 20
+
+
+@on_linux
+def test_thin_reads_keep_little_memory(tmp_path):
+    wide, tall = noise((2003, 10007)), noise((15013, 4096), "uint16")
+    zshard.save_sharded(tmp_path / "wide", {"w": in_shards(wide, [1000])})
+    zshard.save_sharded(tmp_path / "tall", {"w": tall}, compression="lz4")
+    columns, rows = (zshard.open(tmp_path / name)["w"] for name in ("wide", "tall"))
+
+    def read():
+        assert_same(rows[0], tall[0])
+        for column in range(60):
+            assert_same(columns[:, column], wide[:, column])
+
+    assert peak_memory_of(read) < 80 << 20

@@ -140,3 +140,11 @@ def test_a_killed_worker_changes_nothing(tmp_path, path, layout):
         for name in ("new", "undisturbed")
     ]
     assert sizes[0] == sizes[1]
+
+
+def test_an_opened_checkpoint_can_be_sent_to_a_worker(client, path):
+    zshard.save_sharded(path, {"own": zshard.PerRank(5), "log": "x" * 10_000})
+    tree = client.submit(
+        lambda ckpt: dict(ckpt.tree, own=dict(ckpt.tree["own"])), zshard.open(path)
+    ).result()
+    assert (tree["own"][0], tree["log"]) == (5, "x" * 10_000)

@@ -171,3 +171,23 @@ def test_files_that_only_look_like_ours_stop_an_overwrite(path, name):
     (path / name).write_text("mine")
     with pytest.raises(zshard.CheckpointExistsError, match="did not write"):
         save(path, 2, overwrite=True)
+
+
+@pytest.mark.parametrize("file", ["zarr.json", "_zshard-*/table", "_zshard-*/rank.0/zarr.json"])
+def test_verify_trusts_nothing_that_it_read_before(path, file):
+    save(path, 1, layout="packed")
+    checkpoint, victim = zshard.open(path), next(path.glob(file))
+    sound = victim.read_bytes()
+    for data in (sound, bytes(len(sound)), sound):
+        victim.write_bytes(data)
+        assert checkpoint.verify().ok == (data == sound)
+
+
+def test_a_restored_table_is_read_again(path):
+    zshard.save_sharded(path, {"w": np.arange(3)}, layout="packed")
+    w, table = zshard.open(path)["w"], next(path.glob("_zshard-*/table"))
+    flip_bit(table, 0)
+    with pytest.raises(CorruptCheckpointError):
+        w[:]
+    flip_bit(table, 0)
+    assert_same(w[:], np.arange(3))

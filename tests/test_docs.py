@@ -5,6 +5,7 @@ import re
 import runpy
 import subprocess
 import sys
+from code import InteractiveConsole
 from pathlib import Path
 
 import pytest
@@ -31,24 +32,36 @@ def run_shell(code):
         assert shell.wait(300) == 0, Path("shell.log").read_text()
 
 
-@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.stem)
-def test_a_page_runs_after_the_readme(page, tmp_path, monkeypatch, request):
+class Prompt(InteractiveConsole):
+    def showtraceback(self, *_, **__):
+        raise
+
+    showsyntaxerror = showtraceback
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [*([page] for page in PAGES if runnable(page)), PAGES],
+    ids=lambda pages: "all in turn" if len(pages) > 1 else pages[0].stem,
+)
+def test_pages_run_after_the_readme(pages, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     # The servers are this test's own, on free ports.
     replacements = {"8786": str(services.free_port())}
-    if ":9000" in page.read_text():
+    if any(":9000" in page.read_text() for page in pages):
         replacements |= {
             ":9000": f":{request.getfixturevalue('s3_port')}",
             '"key": "..."': f'"key": "{services.KEY}"',
             '"secret": "..."': f'"secret": "{services.SECRET}"',
-            "s3://runs/": f"s3://{services.BUCKET}/manual/",
+            "s3://runs/": f"s3://{services.BUCKET}/{tmp_path.name}/",
         }
-    namespace = {}
-    for language, code in runnable(README) + runnable(page):
+    prompt = Prompt()
+    for language, code in [block for page in (README, *pages) for block in runnable(page)]:
         for old, new in replacements.items():
             code = code.replace(old, new)
         if language == "python":
-            exec(compile(code, page.name, "exec"), namespace)
+            for line in [*code.splitlines(), ""]:  # as when it is pasted at a prompt
+                prompt.push(line)
         elif language == "sh":
             run_shell(code)
         else:

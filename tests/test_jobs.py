@@ -264,3 +264,15 @@ def test_mistakes_that_would_ship_the_wrong_files_or_names(tmp_path, path, monke
         zshard.save_sharded(tmp_path / "new", persisted)
     zshard.save_sharded(tmp_path / "new", persisted, client=client)
     assert zshard.open(tmp_path / "new")["w"][:].tolist() == [2] * 4
+
+
+def test_a_diff_is_neither_true_nor_false(path):
+    zshard.save_sharded(path, {"step": 1})
+    with pytest.raises(zshard.UnsupportedValueError, match=".equal"):
+        bool(zshard.diff(path, path))
+
+
+def test_exporting_one_ranks_own_tensor_needs_no_warning(path, tmp_path):
+    zshard.save_sharded(path, {"own": zshard.PerRank(np.arange(3))})
+    zshard.export(path, tmp_path / "hf")
+    assert list(zshard.open(tmp_path / "hf")["own"][:]) == [0, 1, 2]

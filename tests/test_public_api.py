@@ -1,14 +1,18 @@
 """What a release has made public must stay. Add to these lists, and never take away."""
 
 import inspect
+import re
 import subprocess
 import sys
+from collections.abc import Mapping
 from operator import attrgetter
 
+import numpy as np
 import pytest
 
 import zshard
 import zshard.dcp
+from zshard.cli.main import main
 
 COMMON = "select storage_options progress"
 SAVE = f"overwrite attrs compression layout group collective timeout client {COMMON}"
@@ -43,6 +47,24 @@ SIGNATURES = {
     "dcp.Writer": "path * overwrite attrs compression layout storage_options",
     "dcp.Reader": "path * storage_options",
 }
+DEFAULTS = {  # the rest are None, or have none
+    "overwrite": False,
+    "layout": "plain",
+    "collective": True,
+    "timeout": 600,
+    "strict": True,
+    "files": (),
+    "max_shard_size": "5GB",
+}
+TWO_PATHS = "select rename scheduler no-progress dst-storage-option"
+FLAGS = {
+    "inspect": "all",
+    "verify": "scheduler no-progress",
+    "diff": TWO_PATHS,
+    "plan": "sharding rank select rename",
+    "reshard": f"sharding compression layout dtype overwrite {TWO_PATHS}",
+    "export": f"file max-shard-size dtype overwrite {TWO_PATHS}",
+}
 ERRORS = {
     "CheckpointNotFoundError": FileNotFoundError,
     "CheckpointExistsError": FileExistsError,
@@ -62,6 +84,39 @@ def test_signatures(name):
     positional, keywords = (part.split() for part in SIGNATURES[name].split("*"))
     assert [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == positional
     assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(keywords)
+    defaults = {p.name: p.default for p in parameters if p.default not in (None, p.empty)}
+    quiet = {"progress": False} if name == "save_sharded_async" else {}
+    assert defaults == {key: DEFAULTS[key] for key in keywords if key in DEFAULTS} | quiet
+
+
+def test_members(path):
+    zshard.save_sharded(path, {"w": np.zeros(2)})
+    zshard.save_sharded(other := path.with_name("other"), {"w": np.ones(2)})
+    checkpoint, sharding = zshard.open(path), zshard.Sharding({"x": 2}, {})
+    report = zshard.diff(path, other)
+    for thing, names in (
+        (checkpoint, "path world_size nbytes attrs tree plan verify to_zarr"),
+        (checkpoint["w"], "name shape ndim size nbytes dtype chunks to_dask plot"),
+        (checkpoint.plan(sharding), "bytes_needed bytes_read requests rules plot"),
+        (checkpoint.verify(), "ok damaged unchecked bytes_checked"),
+        (report, "equal differences only_in_first only_in_second same"),
+        (report.differences["w"], "kind detail changed max_abs relative"),
+        (sharding, "mesh rules world_size"),
+        (zshard.Fused("x", [2]), "axes sizes"),
+        (zshard.Sharded((2,), {}), "shape shards"),
+        (zshard.PerRank(0), "value restored saved"),
+        (zshard.CheckpointManager(path), "path steps latest save save_async wait load"),
+    ):
+        public = {name for name in dir(thing) if name[0] != "_"} - set(dir(Mapping))
+        assert public == set(names.split())
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    found = re.findall(r"(?m)^  --([\w-]+)", capsys.readouterr().out)
+    assert sorted(found) == sorted(f"json storage-option {FLAGS[command]}".split())
 
 
 @pytest.mark.parametrize("name", ERRORS)
@@ -77,3 +132,9 @@ def test_nothing_else_is_exported():
 
 def test_dcp_needs_no_import_of_its_own():
     subprocess.run([sys.executable, "-c", "import zshard; zshard.dcp.Writer"], check=True)
+
+
+def test_the_package_can_be_explored_without_torch():
+    hide = "import sys; sys.modules['torch'] = None; import pydoc, zshard"
+    script = f"{hide}; pydoc.render_doc(zshard); assert not hasattr(zshard, 'dcp')"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -296,3 +296,10 @@ def test_local_paths_as_people_write_them(tmp_path, monkeypatch):
         zshard.save_sharded("a b/zarr.json", {})
     with pytest.raises(StorageError, match="cannot save to"):
         zshard.save_sharded("a b/zarr.json/below", {})
+
+
+def test_a_second_path_takes_the_firsts_options(s3):
+    (s3 / "a").save({"w": np.arange(3)})
+    for job, name in ((zshard.reshard, "b"), (zshard.export, "c")):
+        job((s3 / "a").url, (s3 / name).url, storage_options=s3.options)
+        assert zshard.diff((s3 / "a").url, (s3 / name).url, storage_options=s3.options).equal

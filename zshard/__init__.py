@@ -78,13 +78,16 @@ def register_zarr_dtypes() -> None:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "dcp"]
+    return [*__all__, "__version__"]
 
 
 if not TYPE_CHECKING:  # a checker would take any misspelt name for a module
 
     def __getattr__(name: str) -> object:
         # zshard.dcp imports torch, so it waits until it is first used.
-        if name == "dcp":
+        if name != "dcp":
+            raise AttributeError(f"module 'zshard' has no attribute {name!r}")
+        try:
             return importlib.import_module("zshard.dcp")
-        raise AttributeError(f"module 'zshard' has no attribute {name!r}")
+        except ModuleNotFoundError as error:
+            raise AttributeError(f"zshard.dcp needs zshard's 'torch' extra: {error}") from error

@@ -10,8 +10,9 @@ import numpy as np
 
 from zshard.engine import planner
 from zshard.engine.array import Array, Read
-from zshard.engine.buffers import HostBuffer, Sink, new_array
+from zshard.engine.buffers import HostBuffer, Sink
 from zshard.engine.planner import Request
+from zshard.engine.results import new_array
 from zshard.engine.scratch import NDArray, scratch_array
 from zshard.format.dtypes import DType
 from zshard.geometry.box import Box

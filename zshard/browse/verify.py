@@ -23,7 +23,7 @@ from zshard.storage.store import Store
 
 @dataclass(frozen=True, repr=False)
 class VerifyReport(Shown):
-    """What `verify` found.
+    """What `verify` found. It is true if `ok`.
 
     Attributes:
         damaged: Each damaged tensor or value by name, with what is wrong.
@@ -55,6 +55,9 @@ def verify(contents: Contents, client: Any, progress: Progress) -> VerifyReport:
     damaged: dict[str, str] = {}
     names: dict[Array, dict[str, None]] = {}
     unchecked: list[str] = []
+    if contents.refresh is not None and not contents.refresh():
+        where = contents.store.where(keys.METADATA)
+        damaged["(metadata)"] = f"{where} has changed or gone since it was opened; open it again"
     _gather(contents.tree, (), names, damaged, unchecked)
     arrays, store = list(names), contents.store
     chunks = [(n, array, at) for n, array in enumerate(arrays) for at in array.grid.positions()]

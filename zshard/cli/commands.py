@@ -102,7 +102,8 @@ def reshard(args: Namespace) -> Outcome:
 def export(args: Namespace) -> Outcome:
     options = _given(args, "dtype", "max_shard_size", "overwrite")
     zshard.export(args.path, args.dst, files=args.file, **options, **_job(args))
-    return _written(zshard.open(args.dst, storage_options=args.dst_storage_options))
+    stores = args.dst_storage_options or args.storage_options
+    return _written(zshard.open(args.dst, storage_options=stores))
 
 
 def _written(checkpoint: zshard.Checkpoint) -> Outcome:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from fastcrc import crc64
@@ -77,27 +75,6 @@ class HostBuffer:
         if not self._array.flags.writeable:
             return "is a read-only array; pass a writable copy"
         return EXPANDED if is_expanded(self._array.shape, self._array.strides) else None
-
-
-def new_array(shape: Shape, dtype: DType) -> NDArray:
-    if dtype.name == "float8_e5m2" and "distributed" in sys.modules:
-        _let_distributed_send_float8_e5m2()
-    return np.empty(shape, dtype.numpy)
-
-
-@cache
-def _let_distributed_send_float8_e5m2() -> None:
-    """distributed sends that dtype as "<f1", which NumPy cannot read. Have it pickle instead."""
-    from distributed.protocol.serialize import dask_serialize
-
-    usual = dask_serialize.dispatch(np.ndarray)
-
-    def serialize(array: NDArray, context: Any = None) -> Any:
-        if array.dtype.str == "<f1":
-            raise NotImplementedError
-        return usual(array, context)
-
-    dask_serialize.register(np.ndarray, serialize)
 
 
 def as_bytes(data: NDArray) -> memoryview:

@@ -60,6 +60,8 @@ class Contents:
     world_size: int = 1
     text_keys: bool = False  # it went through DCP, which turns dict keys into strings
     metadata: Callable[[], dict[str, bytes]] = dict  # what each file for other readers should hold
+    # Forgets what was read since opening, and says whether the manifest is still the same.
+    refresh: Callable[[], bool] | None = None
 
     def view(self, selection: Selection) -> Any:
         """The selected and renamed tree, with its large values read."""

@@ -41,6 +41,9 @@ def _table_page(origin: Origin, page: int) -> bytes:
             return table.tail(max(table.size() - page * _TABLE_PAGE, 1))[:_TABLE_PAGE]
 
 
+forget_tables = _table_page.cache_clear
+
+
 class StoredArray(Array):
     has_checksums = True
 
@@ -83,7 +86,11 @@ class StoredArray(Array):
             if table is None:
                 page, at = divmod(at, _TABLE_PAGE)
                 table = _table_page(self.origin, page)
-            return Entry.decode(table[at : at + ENTRY_BYTES])
+            try:
+                return Entry.decode(table[at : at + ENTRY_BYTES])
+            except Damage:
+                forget_tables()  # so that restoring the file is enough
+                raise
 
     def read_tail(self, blob: Blob, position: Shape, tiling: Tiling, again: bool = False) -> Tail:
         """A large chunk is read in many parts, which share one fetch unless told `again`."""

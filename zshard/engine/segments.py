@@ -15,6 +15,7 @@ from zshard.storage.store import Range
 
 # Reading over a smaller gap is cheaper than another request.
 _GAP_BYTES = 32 << 10
+_SEGMENTS_KEPT = 80
 
 
 class Span(NamedTuple):
@@ -23,10 +24,14 @@ class Span(NamedTuple):
     length: int
 
 
+def _length(shape: Shape, strides: Shape, itemsize: int) -> int:
+    return itemsize + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
 def spans(box: Box, strides: Shape, itemsize: int, most: int) -> Iterator[Span]:
     """Cut a box of strided bytes into dense runs of at most `most` bytes."""
     start = sum(map(mul, box.offset, strides))
-    length = itemsize + sum((size - 1) * step for size, step in zip(box.size, strides, strict=True))
+    length = _length(box.size, strides, itemsize)
     dims = [dim for dim, size in enumerate(box.size) if size > 1]
     if dims:
         dim = max(dims, key=strides.__getitem__)
@@ -69,12 +74,12 @@ class _Run(NamedTuple):
     out: int
 
 
-def _runs(offset: int, size: int, edge: int, join: bool) -> Iterator[_Run]:
+def _runs(offset: int, size: int, edge: int, most: int) -> Iterator[_Run]:
     at, stop = offset, offset + size
     while at < stop:
         first, low = divmod(at, edge)
         length = min(edge - low, stop - at)
-        count = (stop - at) // edge if join and length == edge else 1
+        count = min((stop - at) // edge, most) if length == edge else 1
         yield _Run(first, count, low, length, at - offset)
         at += count * length
 
@@ -91,8 +96,18 @@ class Steps(NamedTuple):
     expected: list[Range]  # those, and the chunk's tail
 
 
-@lru_cache(maxsize=1024)
 def steps(tiling: Tiling, box: Box, step_bytes: int) -> Steps:
+    return _remembered(tiling, box, step_bytes) or _steps(tiling, box, step_bytes)
+
+
+@lru_cache(maxsize=512)
+def _remembered(tiling: Tiling, box: Box, step_bytes: int) -> Steps | None:
+    """A model repeats its shapes. A thin column's segments, one a row, are too many to keep."""
+    first = list(itertools.islice(_segments(tiling, box), _SEGMENTS_KEPT + 1))
+    return _steps(tiling, box, step_bytes) if len(first) <= _SEGMENTS_KEPT else None
+
+
+def _steps(tiling: Tiling, box: Box, step_bytes: int) -> Steps:
     groups: list[Step] = [[]]
     used = 0
     for segment in _segments(tiling, box):
@@ -137,7 +152,9 @@ def _segments(tiling: Tiling, box: Box) -> Iterator[Segment]:
     strides = row_major_strides(tiling.tile, tiling.itemsize)
     last = len(strides) - 1
     dims = zip(box.offset, box.size, tiling.tile, strict=True)
-    runs = [list(_runs(*along, dim == last)) for dim, along in enumerate(dims)]
+    in_one = _length(tuple(map(min, box.size, tiling.tile)), strides, tiling.itemsize)
+    abreast = max(WINDOW // (in_one if tiling.blocks > 1 else tiling.tile_bytes), 1)
+    runs = [list(_runs(*along, abreast if dim == last else 1)) for dim, along in enumerate(dims)]
     for corner in itertools.product(*runs):
         first = flat_index(tuple(run.first for run in corner), tiling.counts)
         count = corner[-1].tiles if corner else 1

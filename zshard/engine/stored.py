@@ -7,8 +7,9 @@ from typing import Any
 
 from zshard.engine.array import blaming
 from zshard.engine.contents import Contents, LargeValue, RankValues
-from zshard.engine.reader import Origin, StoredArray
+from zshard.engine.reader import Origin, StoredArray, forget_tables
 from zshard.format import keys, limits, values
+from zshard.format.chunk import crc32c
 from zshard.format.hierarchy import zarr_metadata
 from zshard.format.limits import is_within
 from zshard.format.manifest import Catalog, Manifest, RankDocument, parsing
@@ -36,12 +37,22 @@ def open_stored(store: Store, root: bytes) -> Contents:
 
     with parsing(where):
         tree = _decode(manifest.tree, origin, manifest.catalog, large=large, per_rank=per_rank)
-    layout = "packed" if manifest.packed else "plain"
-    attrs = values.decode(manifest.attrs)
-    metadata = dict if manifest.packed else partial(zarr_metadata, manifest.catalog)
     return Contents(
-        store, f"zshard, {layout}", tree, attrs, manifest.world_size, manifest.text_keys, metadata
+        store,
+        f"zshard, {'packed' if manifest.packed else 'plain'}",
+        tree,
+        values.decode(manifest.attrs),
+        manifest.world_size,
+        manifest.text_keys,
+        metadata=dict if manifest.packed else partial(zarr_metadata, manifest.catalog),
+        refresh=partial(_refresh, store, documents, crc32c(root)),
     )
+
+
+def _refresh(store: Store, documents: _RankDocuments, checksum: int) -> bool:
+    forget_tables()
+    documents.forget()
+    return crc32c(store.get(keys.METADATA, limits.DOCUMENT_BYTES) or b"") == checksum
 
 
 def _decode(document: Json, origin: Origin, catalog: Catalog, **readers: Any) -> Any:
@@ -62,6 +73,10 @@ class _RankDocuments:
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
         self._read = lru_cache(maxsize=4)(self._fetch)
+        self.forget = self._read.cache_clear
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _RankDocuments, (self._origin,)  # a cache does not pickle
 
     def _key(self, rank: int) -> str:
         return f"{keys.rank_folder(self._origin.save_id, rank)}/{keys.METADATA}"

@@ -16,6 +16,7 @@ class Sharded:
 
     `shards` maps each box's offset to the torch tensor or NumPy array that holds it. It may be
     empty. In a save, the boxes of all ranks must cover `shape` exactly, apart from exact copies.
+    Both are kept as attributes.
     """
 
     def __init__(self, shape: Sequence[int], shards: Mapping[Any, Any]) -> None:

@@ -23,6 +23,10 @@ class Fused:
     """In a rule: a dim made of parts laid end to end, each split separately over `axes`.
 
     A rank's pieces come concatenated in order, as a fused QKV or gate-up weight needs.
+
+    Attributes:
+        axes: A mesh axis, or several.
+        sizes: The length of each part. They add up to the dim's.
     """
 
     axes: str | Sequence[str]

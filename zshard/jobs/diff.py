@@ -15,12 +15,13 @@ from zshard.engine.array import Array
 from zshard.engine.compare import Gap, comparison_boxes, gap_in
 from zshard.engine.contents import RankValues
 from zshard.engine.graph import Advance, Job, batched, run
+from zshard.errors import UnsupportedValueError
 from zshard.format import tree as trees
 from zshard.format import values
 from zshard.format.selection import Rename, Select, Selection
 from zshard.geometry.box import Box
 from zshard.sources.detect import open_contents
-from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.storage.locate import Location, StorageOptions, locate, locate_second
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class DiffReport(Shown):
     def equal(self) -> bool:
         """Whether the two have the same names, and nothing differs."""
         return not (self.differences or self.only_in_first or self.only_in_second)
+
+    def __bool__(self) -> bool:
+        raise UnsupportedValueError("a diff's truth would be ambiguous; test its .equal")
 
     def _view(self) -> View:
         def number(value: float | None) -> str:
@@ -108,9 +112,7 @@ def diff(
     """
     selection = Selection(select, rename)
     ours = open_contents(locate(path, storage_options))
-    theirs = open_contents(
-        locate(other, storage_options if dst_storage_options is None else dst_storage_options)
-    )
+    theirs = open_contents(locate_second(other, dst_storage_options, storage_options))
     other_tree = theirs.with_values(selection if rename is None else Selection())
     if rename is None:
         selection.prune(other_tree)  # a pattern may match in either

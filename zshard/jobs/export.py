@@ -33,7 +33,7 @@ from zshard.sources.detect import open_contents
 from zshard.sources.hub_folder import INDEX
 from zshard.storage import commit
 from zshard.storage.local import TEMPORARY
-from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.storage.locate import Location, StorageOptions, locate, locate_second
 from zshard.storage.ownership import Kind, Owns, is_bookkeeping
 from zshard.storage.store import Store
 
@@ -74,12 +74,12 @@ def export(
         overwrite: Atomically replace an earlier export at `dst`.
         client: A `distributed.Client` whose workers do the work, one file to a task.
         storage_options: Settings and credentials for the source's object store.
-        dst_storage_options: The same for `dst`.
+        dst_storage_options: The same for `dst`. By default, `storage_options`.
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
     check_client(client)
     cast_to, most = dtypes.float_option(dtype), _parse_size(max_shard_size)
-    target = locate(dst, dst_storage_options)
+    target = locate_second(dst, dst_storage_options, storage_options)
     contents = open_contents(locate(path, storage_options))
     tensors = {
         name: ArraySource(array, dtypes.after_option(array.dtype, cast_to))
@@ -117,7 +117,7 @@ def export(
 
 def _arrays(contents: Contents, selection: Selection) -> dict[str, Array]:
     borrowed: list[str] = []
-    stored = for_rank(contents.view(selection), None, borrowed)
+    stored = for_rank(contents.view(selection), 0 if contents.world_size == 1 else None, borrowed)
     unreadable = (path for path, leaf in trees.leaves(stored) if type(leaf) is Unreadable)
     if skipped := list(map(trees.name_of, unreadable)):
         warn(f"zshard cannot read {listing(skipped)}, so any tensors in them are not exported")

@@ -31,7 +31,7 @@ from zshard.format.values import Encoded, Json
 from zshard.geometry.grid import Grid
 from zshard.geometry.sharding import Sharding
 from zshard.sources.detect import open_contents
-from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.storage.locate import Location, StorageOptions, locate, locate_second
 
 _LEAST_PACK_BYTES = 64 << 20
 _LEAST_PACKS = 8  # so that a checkpoint for few ranks is still written in parallel
@@ -69,12 +69,12 @@ def reshard(
         overwrite: Atomically replace a checkpoint at `dst`, which may be the source.
         client: A `distributed.Client` whose workers do the work, instead of this process's threads.
         storage_options: Settings and credentials for the source's object store.
-        dst_storage_options: The same for `dst`.
+        dst_storage_options: The same for `dst`. By default, `storage_options`.
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
     check_client(client)
     options, cast_to = Options(overwrite, compression, layout), dtypes.float_option(dtype)
-    target = locate(dst, dst_storage_options)
+    target = locate_second(dst, dst_storage_options, storage_options)
     contents = open_contents(locate(path, storage_options))
     stored = contents.view(Selection(select, rename))
     copy = _Copy(stored, sharding, cast_to, compression)

@@ -9,12 +9,12 @@ from typing import Any
 from zshard.browse.progress import Progress, reporting
 from zshard.engine import planner
 from zshard.engine.array import Array
-from zshard.engine.buffers import new_array
 from zshard.engine.casting import can_cast
 from zshard.engine.compare import are_equal
 from zshard.engine.held import Held
 from zshard.engine.overlap import require_intact
 from zshard.engine.planner import Request
+from zshard.engine.results import new_array
 from zshard.errors import UnsupportedValueError
 from zshard.format import dtypes
 from zshard.format import tree as trees

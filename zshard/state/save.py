@@ -70,7 +70,7 @@ def save_sharded(
         attrs: Plain values to keep with the checkpoint, shown by `open(path).attrs`.
         select: One or more patterns. Only the names that match, and all below them, are saved.
         compression: `"lz4"` or `"zstd"`.
-        layout: `"plain"`, which any Zarr reader opens, or `"packed"`, a few files for each rank.
+        layout: `"plain"`, which Zarr readers open, or `"packed"`, a few files for each rank.
         group: The process group that saves, if not the default one.
         collective: False to save from this process alone, which must then hold every shard.
         timeout: How many seconds to wait while no rank makes progress.

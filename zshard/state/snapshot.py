@@ -13,7 +13,7 @@ from zshard.engine.held import Held, Placed
 from zshard.engine.scratch import WINDOW, NDArray, aligned_bytes
 from zshard.geometry.box import Box
 from zshard.state.capture import held_in
-from zshard.storage.local import cores_per_rank
+from zshard.storage.posix import cores_per_rank
 
 _ALIGNMENT = 64
 

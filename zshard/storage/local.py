@@ -34,12 +34,6 @@ def failing_as(doing: str, path: str) -> Iterator[None]:
         raise failure(doing, path, error) from error
 
 
-def cores_per_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max((cores or 1) // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
-
-
 class LocalStore(Store):
     write_threads = 4
     task_bytes = 32 << 20
@@ -47,7 +41,7 @@ class LocalStore(Store):
 
     def __init__(self, path: str) -> None:
         self.url = path
-        cores = cores_per_rank()
+        cores = posix.cores_per_rank()
         self.read_threads, self.streams = min(cores, 8), min(cores, 2)
 
     def child(self, name: str) -> LocalStore:

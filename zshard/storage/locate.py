@@ -52,3 +52,8 @@ def locate(path: Location, options: StorageOptions = None) -> Store:
     from zshard.storage.objects import ObjectStore
 
     return ObjectStore(f"{_SCHEMES[scheme]}://{host}", "/".join(levels), options or {})
+
+
+def locate_second(path: Location, own: StorageOptions, firsts: StorageOptions) -> Store:
+    """The second of two paths, which takes the first's options unless it has its own."""
+    return locate(path, firsts if own is None else own)

@@ -1,4 +1,4 @@
-"""System calls that Python lacks, or that only some file systems have."""
+"""System calls that Python lacks, or that only some systems have."""
 
 import ctypes
 import errno
@@ -110,3 +110,9 @@ def folder_lock(path: str) -> Iterator[None]:
         yield
     finally:
         unlock_and_close(fd)
+
+
+def cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max((cores or 1) // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
