@@ -27,6 +27,9 @@ def rechunk(source, destination):
 
     zshard.register_zarr_dtypes()
 
+    # Or Dask splits the largest chunks, and their writers overwrite each other.
+    dask.config.set({"array.chunk-size": "512MiB"})
+
     def run():
         writes = []
         for name in zarr.open_group(source, mode="r"):

@@ -53,7 +53,7 @@ def run(folder):
         ("export", "DCP and save_file", "convert", "dcp"),
     ):
         times = in_turn(
-            {"zshard": partial(timed, ours, "zshard"), peer: partial(timed, job, source)}
+            {"zshard": partial(timed, ours, "zshard"), peer: partial(timed, job, source)}, rounds=3
         )
         yield medians(f"wide: {ours}", times)
         yield from speeds(f"wide: {ours}", times, {peer: 2})
