@@ -1,6 +1,7 @@
 """Loading into a state, in one process."""
 
 import os
+import pickle
 import types
 from collections import Counter
 
@@ -12,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import zshard
 from tests.models import Model
-from tests.support import assert_same
+from tests.support import assert_same, noise
 from zshard import CheckpointNotFoundError, MismatchError, ZshardWarning
 
 
@@ -414,3 +415,10 @@ def test_tensors_can_still_be_resized_after_a_save_or_load(path):
     zshard.save_sharded(path, state := {"w": torch.ones(2 << 20)})
     for tensor in (zshard.load_sharded(path, state)["w"], zshard.load_sharded(path)["w"]):
         assert tensor.untyped_storage().resizable()
+
+
+def test_a_lazy_array_pickles_after_a_large_chunk_was_read(path):
+    zshard.save_sharded(path, {"w": (array := noise((3000, 2048)))})
+    lazy = zshard.open(path)["w"]
+    assert_same(lazy[:2], array[:2])
+    assert_same(pickle.loads(pickle.dumps(lazy))[-2:], array[-2:])

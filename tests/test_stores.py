@@ -21,6 +21,7 @@ from tests.proxy import FAULTS, Proxy
 from tests.ranks import run_ranks
 from tests.support import Place, assert_same, files_in, in_shards, noise
 from zshard import CheckpointExistsError, CorruptCheckpointError, StorageError
+from zshard.format import chunk
 from zshard.storage.store import read_bytes
 
 layouts = pytest.mark.parametrize("layout", ["plain", "packed"])
@@ -63,6 +64,30 @@ def test_objects_ranges_and_listings(place):
                 read_bytes(blob, start, 3)
     store.delete(["a/b/c", "nothing"])
     assert place.files() == ["a/empty", "ab"]
+
+
+@pytest.mark.parametrize("hint", [[(6, 4), (0, 3)], [(2, 2)], [(0, 3), (8, 9)], [(0, 1 << 30)]])
+def test_what_is_expected_never_changes_what_is_read(place, hint):
+    place.store.put("digits", b"0123456789")
+    with closing(place.store.open("digits")) as blob:
+        blob.expect(hint)
+        found = [read_bytes(blob, *each) for each in ((7, 1), (2, 3), (1, 2), (6, 4))]
+    assert found == [b"7", b"234", b"12", b"6789"]
+
+
+@pytest.mark.parametrize("gap", [0, 100])
+def test_tiles_are_found_by_the_index_in_any_order_and_after_gaps(place, gap):
+    place.save({"w": (array := noise((64, 1024)))})
+    stored = place.store.get("w/c.0.0", 1 << 20)
+    tiling = chunk.tiling_of(place.open()["w"]._array.record.form, (0, 0))
+    size, numbers = tiling.tile_bytes + 4, range(tiling.tiles)
+    assert tiling.tiles > 1
+    tiles = b"".join(stored[n * size :][:size] + bytes(gap) for n in reversed(numbers))
+    index = np.array([(n * (size + gap), size) for n in reversed(numbers)], "<u8").tobytes()
+    footer = stored[-tiling.tail_bytes :][: tiling.footer_bytes]
+    place.put("w/c.0.0", tiles + footer + chunk.seal(index))
+    assert_same(place.load(), {"w": array})
+    assert place.open().verify().ok
 
 
 def test_exactly_one_of_many_creates_wins(place):
@@ -205,6 +230,20 @@ def test_saves_and_loads_stay_right_on_a_slow_and_faulty_network(s3, s3_port, la
     assert all(proxy.faults[fault] for fault in FAULTS)
     assert any("partNumber=2" in request for request in proxy.requests)
     assert {key.partition("/")[0] for key in s3.files()} == {"2"}
+
+
+@layouts
+def test_a_small_chunk_comes_with_its_footer_in_one_request(s3, s3_port, layout):
+    # The last chunk of "short" has tiles that lie wholly outside the array, and are not stored.
+    arrays = {"even": noise((64, 1024)), "short": noise((64, 1280))}
+    state = {
+        "even": in_shards(arrays["even"], [32]),
+        "short": in_shards(arrays["short"], [], [1024]),
+    }
+    s3.save(state, layout=layout)
+    with Proxy(s3_port, latency=0) as proxy:
+        assert_same(Place(s3.url, services.s3_options(proxy.port)).load(), arrays)
+    assert sum("/c." in request or "/pack." in request for request in proxy.requests) == 4
 
 
 def test_secrets_appear_nowhere(s3, s3_port, caplog):

@@ -76,7 +76,7 @@ class _View(Store):
             # A missing or foreign chunk raises here, where zarr would return the fill value.
             blob, blame = array.open_chunk(position, held)
             held.enter_context(blame)
-            tail = array.read_tail(blob, position, tiling)
+            tail = array.recent_tail(blob, position, tiling)
             size = blob.size() if tiling.indexed else tiling.tile_bytes + chunk.CHECKSUM.size
             span = range(size)[_slice(wanted)]
             data = read_bytes(blob, span.start, len(span))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
@@ -52,7 +52,8 @@ class StoredArray(Array):
         self.origin = origin
         self.record = record
         self._fetch = tiles.fetch_compressed if record.form.compression else tiles.fetch_plain
-        self._last_tail: tuple[Shape, bytes] | None = None
+        self._has_footer_beside = record.form.tile is None and not origin.packed
+        self._last_tail: dict[Shape, Tail] = {}
 
     @property
     def tile(self) -> Shape | None:
@@ -92,33 +93,45 @@ class StoredArray(Array):
                 forget_tables()  # so that restoring the file is enough
                 raise
 
-    def read_tail(self, blob: Blob, position: Shape, tiling: Tiling, again: bool = False) -> Tail:
-        """A large chunk is read in many parts, which share one fetch unless told `again`."""
+    def read_tail(self, blob: Blob, position: Shape, tiling: Tiling, at: int | None = None) -> Tail:
+        """The chunk's index and footer. `at` is where they probably start."""
         identity = Identity(self.origin.save_id, self.record.scope, self._number(position))
-        if (last := self._last_tail) and last[0] == position and not again:
-            return chunk.decode_tail(tiling, identity, last[1])
-        if tiling.indexed or self.origin.packed:
-            tail = chunk.decode_tail(tiling, identity, data := blob.tail(tiling.tail_bytes))
-        else:
+        if self._has_footer_beside:
             key = keys.chunk_key(self.record.folder, position) + keys.FOOTER_SUFFIX
             with blaming(self.name, self.store, key), closing(self.store.open(key)) as footer:
-                tail = chunk.decode_tail(tiling, identity, data := footer.tail(tiling.tail_bytes))
-        if tiling.tiles * tiling.tile_bytes > WINDOW:
-            self._last_tail = position, data
+                return chunk.decode_tail(tiling, identity, footer.tail(tiling.tail_bytes))
+        if at is not None:
+            with suppress(EOFError, Damage):  # the format lets a writer leave gaps
+                return chunk.decode_tail(tiling, identity, read_bytes(blob, at, tiling.tail_bytes))
+        return chunk.decode_tail(tiling, identity, blob.tail(tiling.tail_bytes))
+
+    def recent_tail(
+        self, blob: Blob, position: Shape, tiling: Tiling, at: int | None = None
+    ) -> Tail:
+        """A large chunk is read in many parts, which share one fetch."""
+        if (tail := self._last_tail.get(position)) is None:
+            tail = self.read_tail(blob, position, tiling, at)
+            if tiling.tiles * tiling.tile_bytes > WINDOW:
+                self._last_tail = {position: tail}
         return tail
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_last_tail": {}}  # it holds memoryviews
 
     def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
         planned = steps(chunk.tiling_of(self.record.form, position), box, self.store.step_bytes)
         blob, blame = self.open_chunk(position, held)
         if not self.record.form.compression:
-            blob.expect(planned.expected)
+            without_tail = self._has_footer_beside or position in self._last_tail
+            blob.expect(planned.ranges if without_tail else planned.with_tail)
         return partial(self._read, position, planned, blob, blame)
 
     def _read(
         self, position: Shape, planned: Steps, blob: Blob, blame: blaming, out: NDArray
     ) -> None:
         with blame:
-            tail = self.read_tail(blob, position, planned.tiling)
+            at = None if self.record.form.compression else planned.tail_at
+            tail = self.recent_tail(blob, position, planned.tiling, at)
             for step in planned.steps:
                 buffer = self._fetch(blob, planned.tiling, tail, step)
                 for segment in step:
@@ -137,19 +150,18 @@ class StoredArray(Array):
     def verify(self, position: Shape) -> None:
         """Also check what only other Zarr readers use: padding, and each tile's own checksum."""
         tiling = chunk.tiling_of(self.record.form, position)
-        stored = Box.whole(self.grid.box(position).size).tiles(tiling.tile)
+        stored = Box.whole(tiling.stored)
         parts = stored.scale(tiling.tile).split_on_tiles(tiling.tile, WINDOW // tiling.itemsize)
         with ExitStack() as held:
             blob, blame = self.open_chunk(position, held)
             held.enter_context(blame)
-            tail = self.read_tail(blob, position, tiling, again=True)
+            tail = self.read_tail(blob, position, tiling)
             for box in parts:
                 for step in steps(tiling, box, self.store.step_bytes).steps:
                     self._fetch(blob, tiling, tail, step)
             numbers = (flat_index(tile, tiling.counts) for tile in stored.points())
             end = max(tail.offsets[tile] + tail.sizes[tile] for tile in numbers)
-            beside = not tiling.indexed and not self.origin.packed
-            if blob.size() < (size := end + (0 if beside else tiling.tail_bytes)):
+            if blob.size() < (size := end + (0 if self._has_footer_beside else tiling.tail_bytes)):
                 raise Damage("it is cut short")
             if not tiling.indexed and blob.size() > size:
                 raise Damage("it has bytes after its end")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from operator import mul
 from typing import Any, NamedTuple
@@ -88,29 +89,31 @@ Step = list[Segment]  # what is fetched, checked and copied at one time
 
 
 class Steps(NamedTuple):
-    """How to read a box of a chunk. The ranges are those of uncompressed tiles in their order."""
+    """How to read a box of a chunk, and where zshard's writer puts it when uncompressed."""
 
     tiling: Tiling
     steps: list[Step]
     ranges: list[Range]
-    expected: list[Range]  # those, and the chunk's tail
+    tail_at: int
+    with_tail: list[Range]
 
 
 def steps(tiling: Tiling, box: Box, step_bytes: int) -> Steps:
-    return _remembered(tiling, box, step_bytes) or _steps(tiling, box, step_bytes)
+    known = _remembered(tiling, box, step_bytes)
+    return known or _steps(tiling, box, step_bytes, _segments(tiling, box))
 
 
 @lru_cache(maxsize=512)
 def _remembered(tiling: Tiling, box: Box, step_bytes: int) -> Steps | None:
     """A model repeats its shapes. A thin column's segments, one a row, are too many to keep."""
     first = list(itertools.islice(_segments(tiling, box), _SEGMENTS_KEPT + 1))
-    return _steps(tiling, box, step_bytes) if len(first) <= _SEGMENTS_KEPT else None
+    return _steps(tiling, box, step_bytes, first) if len(first) <= _SEGMENTS_KEPT else None
 
 
-def _steps(tiling: Tiling, box: Box, step_bytes: int) -> Steps:
+def _steps(tiling: Tiling, box: Box, step_bytes: int, segments: Iterable[Segment]) -> Steps:
     groups: list[Step] = [[]]
     used = 0
-    for segment in _segments(tiling, box):
+    for segment in segments:
         size = segment.spacing * len(segment.tiles)
         if used and used + size > step_bytes + (step_bytes >> 3):
             groups.append([])
@@ -118,33 +121,43 @@ def _steps(tiling: Tiling, box: Box, step_bytes: int) -> Steps:
         groups[-1].append(segment._replace(at=used))
         used += size
     sealed = tiling.tile_bytes + CHECKSUM.size
-    offsets = range(0, end := tiling.tiles * sealed, sealed)
+    offsets = {
+        flat_index(tile, tiling.counts): flat_index(tile, tiling.stored) * sealed
+        for tile in box.tiles(tiling.tile).points()
+    }
     ranges = [(start, n) for step in groups for start, _, n in ranges_of(tiling, offsets, step)]
-    if sum(ranges[-1]) == end:
-        expected = [*ranges[:-1], (ranges[-1][0], ranges[-1][1] + tiling.tail_bytes)]
+    if sum(ranges[-1]) == (end := math.prod(tiling.stored) * sealed):
+        with_tail = [*ranges[:-1], (ranges[-1][0], ranges[-1][1] + tiling.tail_bytes)]
     else:
-        expected = [(end, tiling.tail_bytes), *ranges]
-    return Steps(tiling, groups, ranges, expected)
+        with_tail = [(end, tiling.tail_bytes), *ranges]
+    return Steps(tiling, groups, ranges, end, with_tail)
 
 
 def size_of(step: Step) -> int:
     return step[-1].at + step[-1].spacing * len(step[-1].tiles)
 
 
-def ranges_of(tiling: Tiling, offsets: Sequence[int], step: Step) -> list[list[int]]:
-    """[offset in the chunk, offset in the buffer, length] of each read, neighbours merged."""
-    ranges: list[list[int]] = []
-    end = at_end = -1
+def ranges_of(
+    tiling: Tiling, offsets: Sequence[int] | dict[int, int], step: Step
+) -> list[list[int]]:
+    reads = []
     for tiles, skipped, stop, at, spacing, *_ in step:
         # A tile's own checksum follows it. Reading that too makes whole tiles adjacent.
         length = spacing - (0 if stop == tiling.tile_bytes else CHECKSUM.size)
-        for tile in tiles:
-            start = offsets[tile] + skipped
-            if start == end and at == at_end:
-                ranges[-1][2] += length
-            else:
-                ranges.append([start, at, length])
-            end, at_end, at = start + length, at + length, at + spacing
+        reads += [(offsets[t] + skipped, at + i * spacing, length) for i, t in enumerate(tiles)]
+    return merged(reads)
+
+
+def merged(reads: Iterable[tuple[int, int, int]]) -> list[list[int]]:
+    """Join neighbours among reads: an offset in the chunk, one in the buffer, and a length."""
+    ranges: list[list[int]] = []
+    end = at_end = -1
+    for start, at, length in reads:
+        if start == end and at == at_end:
+            ranges[-1][2] += length
+        else:
+            ranges.append([start, at, length])
+        end, at_end = start + length, at + length
     return ranges
 
 

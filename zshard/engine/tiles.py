@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import accumulate
 from struct import Struct
 
 from zshard.engine.scratch import PAGE, scratch
-from zshard.engine.segments import Segment, Step, ranges_of, size_of
+from zshard.engine.segments import Segment, Step, merged, ranges_of, size_of
 from zshard.format import chunk
 from zshard.format.chunk import CHECKSUM, Damage, Tail, Tiling, crc32c
 from zshard.storage.store import Blob
@@ -64,14 +65,8 @@ def fetch_compressed(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memo
     if max(sizes) > tiling.tile_bytes + _COMPRESSION_OVERHEAD:
         raise Damage("its index gives a tile an impossible size")
     packed, buffer = scratch("compressed", sum(sizes)).data, scratch("read", size_of(step)).data
-    ranges: list[list[int]] = []
-    used = 0
-    for (tile, _), size in zip(tiles, sizes, strict=True):
-        if ranges and ranges[-1][0] + ranges[-1][2] == tail.offsets[tile]:
-            ranges[-1][2] += size
-        else:
-            ranges.append([tail.offsets[tile], used, size])
-        used += size
+    starts = [tail.offsets[tile] for tile, _ in tiles]
+    ranges = merged(zip(starts, accumulate(sizes, initial=0), sizes, strict=False))
     blob.read([(start, packed[at : at + length]) for start, at, length in ranges])
     for (tile, at), size in zip(tiles, sizes, strict=True):
         data = check_whole(tiling, tail, tile, packed[:size])

@@ -12,7 +12,7 @@ import numpy as np
 from fastcrc import crc32
 
 from zshard.format.form import BLOSC_LEVEL, Form
-from zshard.geometry.box import Shape
+from zshard.geometry.box import Box, Shape
 
 # fastcrc releases the GIL on large buffers, and continues from an earlier checksum.
 crc32c = crc32.iscsi
@@ -20,6 +20,7 @@ crc32c = crc32.iscsi
 CHECKSUM = struct.Struct("<I")
 ABSENT = 2**64 - 1
 _SEALED = 0x48674BC7  # the CRC32C of any bytes followed by their own
+_PLACE = struct.Struct("<QQ")
 _IDENTITY = struct.Struct("<16sIQI")
 
 
@@ -43,6 +44,7 @@ class Tiling(NamedTuple):
 
     tile: Shape
     counts: Shape
+    stored: Shape  # the counts without the tiles that lie wholly outside the array
     tiles: int
     itemsize: int
     tile_bytes: int
@@ -54,18 +56,18 @@ class Tiling(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _tiling(extent: Shape, tile: Shape | None, itemsize: int, block: int) -> Tiling:
-    shape = extent if tile is None else tile
-    counts = tuple(length // edge for length, edge in zip(extent, shape, strict=True))
-    tile_bytes = math.prod(shape) * itemsize
-    tiles, blocks, indexed = math.prod(counts), -(-tile_bytes // block), tile is not None
+def tiling_of(form: Form, position: Shape) -> Tiling:
+    extent, itemsize, indexed = form.extent(position), form.dtype.itemsize, form.tile is not None
+    tile = extent if form.tile is None else form.tile
+    counts = Box.whole(extent).tiles(tile).size
+    stored = Box.whole(form.grid.box(position).size).tiles(tile).size
+    tiles, size = math.prod(counts), math.prod(tile) * itemsize
+    blocks = -(-size // form.block)
     footer = 4 * tiles * blocks + _IDENTITY.size + CHECKSUM.size
     tail = footer + (16 * tiles + CHECKSUM.size if indexed else 0)
-    return Tiling(shape, counts, tiles, itemsize, tile_bytes, block, blocks, indexed, footer, tail)
-
-
-def tiling_of(form: Form, position: Shape) -> Tiling:
-    return _tiling(form.extent(position), form.tile, form.dtype.itemsize, form.block)
+    return Tiling(
+        tile, counts, stored, tiles, itemsize, size, form.block, blocks, indexed, footer, tail
+    )
 
 
 class Tail(NamedTuple):
@@ -88,8 +90,8 @@ def unseal(sealed: bytes | memoryview, what: str) -> memoryview:
 
 
 def encode_tail(tiling: Tiling, identity: Identity, tail: Tail) -> bytes:
-    footer = seal(np.asarray(tail.sums, "<u4").tobytes() + identity.pack(tiling.block))
-    index = np.asarray([tail.offsets, tail.sizes], "<u8").tobytes("F")
+    footer = seal(struct.pack(f"<{len(tail.sums)}I", *tail.sums) + identity.pack(tiling.block))
+    index = b"".join(map(_PLACE.pack, tail.offsets, tail.sizes))
     return footer + seal(index) if tiling.indexed else footer
 
 

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import obstore
@@ -13,6 +14,7 @@ from obstore import exceptions
 
 from zshard.errors import StorageError, UnsupportedValueError, ZshardError
 from zshard.storage.clients import client_for, forget_clients
+from zshard.storage.read_ahead import ReadAhead
 from zshard.storage.store import Blob, Producer, Range, Store, Write, read_bytes
 
 T = TypeVar("T")
@@ -109,6 +111,19 @@ class ObjectStore(Store):
     def open(self, key: str) -> Blob:
         return _Object(self, key)
 
+    def _fetch(self, key: str, ranges: list[Range]) -> list[memoryview]:
+        starts, lengths = map(list, zip(*ranges, strict=True))
+        if max(starts) >= 1 << 62:
+            raise EOFError
+
+        def fetch(client: Any, path: str) -> list[obstore.Bytes]:
+            return obstore.get_ranges(client, path, starts=starts, lengths=lengths, coalesce=0)
+
+        replies = [memoryview(reply) for reply in self._call("read", key, fetch)]
+        if list(map(len, replies)) != lengths:
+            raise EOFError
+        return replies
+
     @contextmanager
     def batch(self, *, may_repeat: bool = False) -> Iterator[Write]:
         yield self._write
@@ -167,6 +182,8 @@ class ObjectStore(Store):
 class _Object:
     def __init__(self, store: ObjectStore, key: str) -> None:
         self._store, self._key = store, key
+        most = store.step_bytes * 9 // 8  # with room for checksums, and a chunk's tail
+        self._ahead = ReadAhead(partial(store._fetch, key), most)
 
     def size(self) -> int:
         try:
@@ -196,22 +213,10 @@ class _Object:
             raise
 
     def expect(self, ranges: Iterable[Range]) -> None:
-        """Many threads hide an object store's latency instead."""
+        self._ahead.expect(ranges)
 
     def read(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
-        starts = [start for start, _ in ranges]
-        lengths = [len(buffer) for _, buffer in ranges]
-        if max(starts) >= 1 << 62:
-            raise EOFError
-
-        def fetch(client: Any, path: str) -> list[obstore.Bytes]:
-            return obstore.get_ranges(client, path, starts=starts, lengths=lengths, coalesce=0)
-
-        replies = self._store._call("read", self._key, fetch)
-        for (_, buffer), reply in zip(ranges, replies, strict=True):
-            if len(reply) != len(buffer):
-                raise EOFError
-            buffer[:] = memoryview(reply)
+        self._ahead.read(ranges)
 
     def close(self) -> None:
         """There is no handle to release."""
