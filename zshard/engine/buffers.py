@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 from fastcrc import crc64
+from numpy.lib.array_utils import byte_bounds
 
 from zshard.engine.array import Read
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
@@ -49,6 +50,11 @@ class HostBuffer:
         self._swapped = not array.dtype.isnative and dtype.family != "opaque"
         self._array = array if self._swapped else array.view(dtype.carrier)
         self._dtype = dtype
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The addresses that it lies between."""
+        return byte_bounds(self._array)
 
     def view(self, box: Box) -> NDArray:
         view: NDArray = self._array if box.size == self._array.shape else self._array[box.slices]

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Generator, Iterator
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from zshard.engine.bands import IN_CACHE_BYTES, Piece, bands, blocks_of, lay_out, steps_of
 from zshard.engine.buffers import Source
 from zshard.engine.graph import Advance
 from zshard.engine.scratch import PAGE, WINDOW, NDArray, scratch, scratch_array
@@ -16,11 +17,14 @@ from zshard.format import chunk
 from zshard.format.chunk import ABSENT, CHECKSUM, Identity, Tail, Tiling, crc32c
 from zshard.format.form import Form
 from zshard.format.manifest import Record
-from zshard.geometry.box import Box, Shape, flat_index, row_major_strides
-
-_FLUSH_BYTES = 1 << 20  # write data while it is still in the CPU's cache
+from zshard.geometry.box import Box, Shape, flat_index
 
 _Written = tuple[int, list[int]]  # a tile's stored size, and its running checksums
+
+
+@lru_cache(maxsize=1024)
+def _box_of(form: Form, position: Shape) -> Box:
+    return form.grid.box(position)
 
 
 class ChunkWrite(NamedTuple):
@@ -33,7 +37,7 @@ class ChunkWrite(NamedTuple):
     @property
     def nbytes(self) -> int:
         form = self.record.form
-        return form.grid.box(self.position).volume * form.dtype.itemsize
+        return _box_of(form, self.position).volume * form.dtype.itemsize
 
     @property
     def number(self) -> int:
@@ -48,7 +52,7 @@ class Encoder:
 
     def __init__(self, save_id: str, advance: Advance) -> None:
         self._save_id, self._advance = save_id, advance
-        self._buffer = scratch("write", WINDOW + _FLUSH_BYTES + 2 * PAGE)
+        self._buffer = scratch("write", WINDOW + IN_CACHE_BYTES + 2 * PAGE)
         self._start = self._end = 0
         self.position = 0
 
@@ -70,7 +74,7 @@ class Encoder:
         return pending.data
 
     def _flush_if_full(self) -> Iterator[memoryview]:
-        if self._end - self._start >= _FLUSH_BYTES:
+        if self._end - self._start >= IN_CACHE_BYTES:
             yield self.flush()
 
     def tiles(self, item: ChunkWrite) -> Generator[memoryview, None, bytes]:
@@ -78,20 +82,17 @@ class Encoder:
         form = item.record.form
         tiling = chunk.tiling_of(form, item.position)
         offsets, sizes = [ABSENT] * tiling.tiles, [ABSENT] * tiling.tiles
-        sums = [0] * (tiling.tiles * tiling.blocks)
-        in_array, offset = form.grid.box(item.position), 0
-        fetch = partial(_fetch_padded, item, in_array, self._advance)
-        # A band of tiles at a time, which a row-major source delivers in one read.
-        for band in Box.whole(in_array.size).tiles(tiling.tile).split(WINDOW // tiling.tile_bytes):
-            pieces = map(fetch, band.scale(tiling.tile).split(WINDOW // tiling.itemsize))
+        sums, offset = [0] * (tiling.tiles * tiling.blocks), 0
+        fetch = partial(_fetch_padded, item, self._advance)
+        for band in bands(form, item.position):
+            pieces = map(fetch, band.pieces)
             if form.compression:
-                written = self._compressed_band(pieces, band.size, tiling, form)
+                written = self._compressed_band(pieces, band.counts, tiling, form)
             elif tiling.tile_bytes > WINDOW:
                 written = [(yield from self._large_tile(pieces, tiling))]
             else:
-                written = yield from self._plain_band(next(pieces), band.size, tiling)
-            for position, (size, running) in zip(band.points(), written, strict=True):
-                number = flat_index(position, tiling.counts)
+                written = yield from self._plain_band(next(pieces), band.counts, tiling)
+            for number, (size, running) in zip(band.numbers, written, strict=True):
                 offsets[number], sizes[number] = offset, size
                 sums[number * tiling.blocks : (number + 1) * tiling.blocks] = running
                 offset += size
@@ -103,7 +104,7 @@ class Encoder:
         self, data: NDArray, counts: Shape, tiling: Tiling
     ) -> Generator[memoryview, None, list[_Written]]:
         written = []
-        for step, where in _steps(counts, tiling):
+        for step, where in steps_of(counts, tiling):
             written += self._plain_tiles(data[where], step, tiling)
             yield from self._flush_if_full()
         return written
@@ -111,14 +112,11 @@ class Encoder:
     def _plain_tiles(self, data: NDArray, counts: Shape, tiling: Tiling) -> list[_Written]:
         size = tiling.tile_bytes + CHECKSUM.size
         space = self._reserve(size * math.prod(counts))
-        _lay_out(data, counts, tiling, space, size)
-        view, written = space.data, []
+        lay_out(data, counts, tiling, space, size)
+        view, blocks, written = space.data, blocks_of(tiling), []
         for at in range(0, len(view), size):
             tile, checksum = view[at : at + tiling.tile_bytes], 0
-            running = [
-                checksum := crc32c(tile[start : start + tiling.block], checksum)
-                for start in range(0, len(tile), tiling.block)
-            ]
+            running = [checksum := crc32c(tile[block], checksum) for block in blocks]
             CHECKSUM.pack_into(view, at + len(tile), checksum)
             written.append((size, running))
         return written
@@ -149,7 +147,7 @@ class Encoder:
         space = scratch("tiles", size * math.prod(counts))
         for piece in pieces:
             if size <= WINDOW:
-                _lay_out(piece, counts, tiling, space, size)
+                lay_out(piece, counts, tiling, space, size)
             else:
                 np.ndarray(piece.shape, piece.dtype, space, at)[...] = piece
             at += piece.nbytes
@@ -161,43 +159,14 @@ class Encoder:
         return written
 
 
-@lru_cache(maxsize=1024)
-def _steps(counts: Shape, tiling: Tiling) -> list[tuple[Shape, tuple[Any, ...]]]:
-    """A band in parts that stay in the CPU's cache: each one's count of tiles, and its slices."""
-    most = max(_FLUSH_BYTES // tiling.tile_bytes, *counts[-1:], 1)
-    return [(part.size, part.scale(tiling.tile).slices) for part in Box.whole(counts).split(most)]
-
-
-@lru_cache(maxsize=1024)
-def _tiles_in_turn(counts: Shape, tiling: Tiling, spacing: int) -> tuple[Shape, Shape]:
-    """The shape and strides that show tiles, `spacing` bytes apart, in the order of their band."""
-    between = row_major_strides(counts, spacing)
-    within = row_major_strides(tiling.tile, tiling.itemsize)
-    shape = tuple(length for pair in zip(counts, tiling.tile, strict=True) for length in pair)
-    return shape, tuple(step for pair in zip(between, within, strict=True) for step in pair)
-
-
-def _lay_out(data: NDArray, counts: Shape, tiling: Tiling, space: NDArray, spacing: int) -> None:
-    """Copy a band so that its tiles lie one after another, `spacing` bytes apart."""
-    if counts and counts[-1] > 1:
-        # NumPy gathers a strip at a time, which from main memory is half as fast as this detour.
-        cached = scratch_array("band", data.shape, data.dtype)
-        cached[...] = data
-        data = cached
-    shape, strides = _tiles_in_turn(counts, tiling, spacing)
-    np.ndarray(shape, data.dtype, space, 0, strides)[...] = data.reshape(shape)
-
-
-def _fetch_padded(item: ChunkWrite, in_array: Box, advance: Advance, box: Box) -> NDArray:
+def _fetch_padded(item: ChunkWrite, advance: Advance, piece: Piece) -> NDArray:
     """A box of a chunk, with zeros where it reaches past the array's end."""
-    wanted = box.shift(in_array.offset)
-    held, carrier = wanted.intersect(in_array), item.record.form.dtype.carrier
-    if held == wanted:
-        data = item.source.fetch(wanted)
+    if piece.held.size == piece.size:
+        data = item.source.fetch(piece.held)
     else:
-        data = scratch_array("padded", box.size, carrier)
-        data[...] = np.zeros((), carrier)
-        if held.volume:
-            data[Box.whole(held.size).slices] = item.source.fetch(held)
-    advance(held.volume * carrier.itemsize)
+        data = scratch_array("padded", piece.size, item.record.form.dtype.carrier)
+        data[...] = np.zeros((), data.dtype)
+        if piece.held.volume:
+            data[Box.whole(piece.held.size).slices] = item.source.fetch(piece.held)
+    advance(piece.held.volume * data.itemsize)
     return data

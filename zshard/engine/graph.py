@@ -85,7 +85,8 @@ def run(
         futures = client.get(graph(ignore), keys, sync=False)
         wait_for(futures, [job.nbytes for job in jobs], client, advance)
         return list(client.gather(futures))
-    with Pool(threads if len(jobs) > 1 or inputs else 0, advance) as pool:
+    alone = threads == 1 or (len(jobs) == 1 and not inputs)
+    with Pool(0 if alone else threads, advance) as pool:
         results = dask.local.get_async(
             pool.submit, max(pool.size, 1), graph(pool.advance), keys, callbacks=(), chunksize=1
         )

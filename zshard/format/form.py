@@ -42,6 +42,7 @@ class Form:
         steps = self.grid.steps
         return steps if self.regular and steps is not None else self.grid.box(position).size
 
+    @cached_property
     def violation(self) -> str | None:
         """The limit that this form exceeds, if any."""
         if len(self.grid.shape) > limits.DIMS:
@@ -107,7 +108,7 @@ class Form:
             raise ValueError("an array has an invalid block size or compression")
         tile = None if tile is None else tuple(tile)
         form = Form(dtypes.named(document["dtype"]), grid, regular, tile, block, compression)
-        if violation := form.violation():
+        if violation := form.violation:
             raise ValueError(f"an array {violation}")
         for length, edges in zip(tile or (), form._distinct_edges(), strict=False):
             if any(edge % length for edge in edges):

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache
 from operator import lt
 from urllib.parse import quote, unquote
 
@@ -63,6 +64,7 @@ def is_safe(folder: str) -> bool:
     return all(map(_SAFE_LEVEL.fullmatch, folder.split("/")))
 
 
+@lru_cache(maxsize=256)  # a path's levels are escaped to measure it, and again to name it
 def escape(level: str) -> str:
     text = quote(level, safe="=,@", errors="surrogatepass").replace("~", "%7E") or "%"
     if _RESERVED.match(text):

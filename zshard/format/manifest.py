@@ -48,7 +48,7 @@ class Catalog:
     ) -> int:
         """Choose a new array's folder and form, and return its number."""
         form = choose_form(dtype, grid, compression)
-        if violation := form.violation():
+        if violation := form.violation:
             raise UnsupportedValueError(f"cannot store {name_of(path)!r}: it {violation}")
         folder = self._folders.array((name_of(path),) if self.scope else path)
         self._append(folder, form, framework)

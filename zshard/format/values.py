@@ -59,8 +59,7 @@ class Unreadable:
         return "<unreadable>"
 
 
-def canonical(document: Json) -> str:
-    return json.dumps(document, separators=(",", ":"), sort_keys=True, allow_nan=False)
+canonical = json.JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False).encode
 
 
 def _to_base64(data: Any) -> str:

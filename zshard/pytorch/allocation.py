@@ -13,7 +13,6 @@ from zshard.format.dtypes import DType
 from zshard.format.values import TorchValue
 from zshard.geometry.box import Shape
 from zshard.pytorch.tensors import dtype_of, is_dtensor
-from zshard.storage.posix import prefer_huge_pages
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -57,10 +56,7 @@ def empty(shape: Shape, dtype: DType, device: torch.device | None) -> torch.Tens
         _, scale, zero_point = quantized
         options: dict[str, Any] = {"dtype": torch_dtype(dtype), "device": device or "cpu"}
         return torch._empty_affine_quantized(shape, scale=scale, zero_point=zero_point, **options)
-    tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=device or "cpu")
-    if tensor.is_cpu:
-        prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
+    return torch.empty(shape, dtype=torch_dtype(dtype), device=device or "cpu")
 
 
 def empty_like(like: Any, dtype: DType, device: torch.device | None = None) -> torch.Tensor:

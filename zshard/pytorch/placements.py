@@ -28,26 +28,34 @@ def _remember(mesh: Any) -> tuple[Mesh, Shape, Shape | None]:
     return known
 
 
-def describe(name: str, tensor: DTensor) -> tuple[Mesh, Layout, Shard | None]:
+def describe(name: str, tensor: DTensor) -> tuple[tuple[Mesh, Layout], Shard | None]:
     """A DTensor's mesh and layout, and this rank's shard, which is None outside the mesh."""
-    spec, shape = tensor._spec, tuple(tensor._spec.shape)
-    mesh, sizes, coordinate = _meshes.get(id(spec.mesh)) or _remember(spec.mesh)
+    spec = tensor._spec
+    shape, order = tuple(spec.shape), getattr(spec, "shard_order", None)
+    place = _meshes.get(id(spec.mesh)) or _remember(spec.mesh)
     try:
-        layout = _layout(sizes, spec.placements, getattr(spec, "shard_order", None), len(shape))
+        on_mesh, shard = _place(*place, spec.placements, order, shape)
     except ShardingError as error:
         raise ShardingError(f"{name!r} has placements {spec.placements}: {error}") from None
-    if coordinate is None:
-        return mesh, layout, None
-    shard, local = layout.shard(shape, coordinate), tuple(tensor._local_tensor.shape)
+    if shard is None:
+        return on_mesh, None
+    local = tuple(tensor._local_tensor.shape)
     if shard.shape != local and (shard.pieces or all(local)):
         raise ShardingError(
             f"{name!r}, of shape {shape} and placements {spec.placements}, should have local shape "
             f"{shard.shape} on this rank but has {local}; give its true boxes with zshard.Sharded"
         )
-    return mesh, layout, shard
+    return on_mesh, shard
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=256)  # a model has few distinct shapes
+def _place(
+    mesh: Mesh, sizes: Shape, at: Shape | None, placements: Any, order: Any, shape: Shape
+) -> tuple[tuple[Mesh, Layout], Shard | None]:
+    layout = _layout(sizes, placements, order, len(shape))
+    return (mesh, layout), None if at is None else layout.shard(shape, at)
+
+
 def _layout(mesh: Shape, placements: tuple[Any, ...], order: Any, ndim: int) -> Layout:
     axes: list[list[int]] = [[] for _ in range(ndim)]
     for axis, placement in enumerate(placements):

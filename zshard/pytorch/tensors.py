@@ -98,12 +98,13 @@ def _plain(name: str, tensor: Any) -> torch.Tensor:
     return plain
 
 
-def _memory(tensor: torch.Tensor) -> Hashable:
+def _memory(tensor: torch.Tensor) -> tuple[Hashable, ...]:
+    """Flat, and with no torch.Size, so that the garbage collector has less to walk."""
     # An address tells aliases apart best, but empty and meta tensors have none.
     start: Hashable = tensor.data_ptr() if tensor.numel() and not tensor.is_meta else None
     start = start or (tensor.untyped_storage()._cdata, tensor.storage_offset())
     lazily = tensor.is_conj(), tensor.is_neg()
-    return tensor.device, start, tensor.shape, tensor.stride(), tensor.dtype, lazily
+    return tensor.device, start, tensor.dtype, *lazily, *tensor.shape, *tensor.stride()
 
 
 def local_shards(tensor: Any, origin: Shape) -> Iterator[tuple[Shape, torch.Tensor]]:
@@ -141,14 +142,14 @@ def hold(name: str, tensor: Any) -> Held:
 def _hold_dtensor(name: str, tensor: Any) -> Held:
     from zshard.pytorch import placements
 
-    mesh, layout, shard = placements.describe(name, tensor)
+    on_mesh, shard = placements.describe(name, tensor)
     local, shape = _plain(name, tensor._local_tensor), tuple(tensor._spec.shape)
     dtype = dtype_of(local)
     pieces: list[Placed] = []
     if shard is not None and shard.pieces and not local.is_meta:
         pieces = place(shard, _buffer(local, dtype))
-    memory = _memory(local), shape, layout, mesh
-    return Held(shape, dtype, "torch", pieces, memory, on_mesh=(mesh, layout), meta=local.is_meta)
+    memory = *_memory(local), shape, on_mesh
+    return Held(shape, dtype, "torch", pieces, memory, on_mesh=on_mesh, meta=local.is_meta)
 
 
 def finish_writing(targets: list[Any]) -> None:

@@ -176,6 +176,8 @@ class Planner:
         return plan._replace(tree=tree, arrays=[(t.id, writers[t]) for t in numbers])
 
     def _writers(self, coverage: _Coverage, dtype: DType) -> Json:
+        if coverage.replicas is not None and coverage.replicas.shape == (1, len(self._load)):
+            return {"replica": 0}  # it weighs on every rank alike
         if coverage.replicas is not None:
             replica = int(self._load[coverage.replicas].max(axis=1).argmin())
             ranks = coverage.replicas[replica]

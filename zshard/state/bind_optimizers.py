@@ -13,6 +13,7 @@ from zshard.format import tree as trees
 from zshard.format.tree import Group, Path, name_of
 from zshard.pytorch import optimizers as torch_optimizers
 from zshard.pytorch.optimizers import GROUP_INDEX, MEMBERSHIP, Member, OptimizerView
+from zshard.state import leaves
 from zshard.state.binding import ABSENT, Binder, Finish, constant, lookup
 from zshard.state.reads import read_now
 
@@ -167,6 +168,7 @@ class _OptimizerBinding:
                 tensor = torch_optimizers.new_field(
                     member, field, stored.shape, stored.dtype, settings, binder.reads.device
                 )
+                binder.reads.note_new(leaves.hold(name_of(where), tensor))
             self._tensors[id(member.tensor), field] = tensor
         binder.bind(member.parameter.view(tensor) if mirrors else tensor, stored, where)
         return constant(tensor)

@@ -7,6 +7,7 @@ once the reads are done.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from zshard.engine.array import Array
@@ -41,8 +42,14 @@ def lookup(stored: Any, key: Any) -> Any:
     return lookup(lookup(stored, first), rest) if slash else ABSENT
 
 
-def constant(value: Any) -> Finish:
-    return lambda: value
+@dataclass(slots=True)
+class constant:
+    """A `Finish` that changes nothing. A closure would be three objects for each tensor."""
+
+    value: Any
+
+    def __call__(self) -> Any:
+        return self.value
 
 
 def _same_quantized_type(first: DType, second: DType) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -90,6 +90,7 @@ class _Merger:
         self._entries: dict[str, dict[str, Ranks]] = defaultdict(dict)
         self._children: dict[str, dict[str, None]] = defaultdict(dict)
         self._meshes: dict[str, Mesh] = {}
+        self._claims: dict[Hashable, list[Claim]] = {}  # shared by tensors that are alike
         for line, members in holders.items():
             node_id, _, entry = line.partition("\t")
             if node_id.startswith(ROOT):
@@ -103,12 +104,14 @@ class _Merger:
         self._entries[node_id][entry] = ranks if known is None else union([known, ranks])
 
     def node(self, node_id: str) -> Any:
-        entries = [(json.loads(entry), ranks) for entry, ranks in self._entries[node_id].items()]
+        texts = tuple(self._entries[node_id].items())
+        if claims := self._claims.get(texts):
+            return Tensor(node_id, claims)
+        entries = [(json.loads(entry), ranks) for entry, ranks in texts]
         kinds = {next(iter(entry)) for entry, _ in entries}
         if kinds == {"tensor"}:
-            return Tensor(
-                node_id, [self._claim(entry["tensor"], ranks) for entry, ranks in entries]
-            )
+            self._claims[texts] = [self._claim(entry["tensor"], ranks) for entry, ranks in entries]
+            return Tensor(node_id, self._claims[texts])
         if kinds == {"value"} and len(entries) == 1:
             return Encoded(entries[0][0]["value"])
         if "container" in kinds and (merged := self._container(node_id, entries)) is not None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from zshard.engine.held import Held, Mesh
 from zshard.format import limits, values
 from zshard.format import tree as trees
 from zshard.format.values import Encoded, Json, canonical
+from zshard.geometry.layout import Layout
 from zshard.state.capture import Own
 
 # A node's id is its parent's, this separator, and its key as JSON, which escapes the separator.
@@ -36,6 +38,15 @@ def members_of_value(parent: str, document: Json) -> dict[str, Json] | None:
 
 def path_of(node_id: str) -> trees.Path:
     return tuple(values.decode(json.loads(key)) for key in node_id.split(SEPARATOR)[1:])
+
+
+def _entry(facts: tuple[Json, ...], **layout: Json) -> str:
+    return canonical({"tensor": [*facts, layout]})
+
+
+@lru_cache(maxsize=256)  # a model has few distinct shapes
+def _on_mesh(facts: tuple[Json, ...], mesh: str, layout: Layout) -> str:
+    return _entry(facts, mesh=mesh, layout=layout)
 
 
 class Outline:
@@ -64,7 +75,7 @@ class Outline:
         self._nodes[node_id] = node
         members = None
         if isinstance(node, Held):
-            entry = canonical({"tensor": self._tensor(node_id, node)})
+            entry = self._tensor(node_id, node)
         elif isinstance(node, Own):
             entry = '{"own":true}'
         elif isinstance(node, Encoded):
@@ -79,18 +90,16 @@ class Outline:
         for key, member in members or ():
             self._add(_child_id(node_id, key), member)
 
-    def _tensor(self, node_id: str, held: Held) -> Json:
+    def _tensor(self, node_id: str, held: Held) -> str:
         first = self._first_view.setdefault(held.memory, node_id)
-        if held.on_mesh is not None:
-            layout: Json = {"mesh": self._mesh(held.on_mesh[0]), "layout": held.on_mesh[1]}
-        elif held.whole:
-            layout = {
-                "starts": None if held.lazy is None else list(map(list, held.whole_grid.starts))
-            }
-        else:
-            layout = {"boxes": [piece.box for piece in held.pieces]}
         dtype = held.dtype and held.dtype.name
-        return [held.shape, dtype, held.framework, held.trusted, first != node_id and first, layout]
+        facts = held.shape, dtype, held.framework, held.trusted, first != node_id and first
+        if held.on_mesh is not None:
+            return _on_mesh(facts, self._mesh(held.on_mesh[0]), held.on_mesh[1])
+        if not held.whole:
+            return _entry(facts, boxes=[piece.box for piece in held.pieces])
+        starts = None if held.lazy is None else list(map(list, held.whole_grid.starts))
+        return _entry(facts, starts=starts)
 
     def _mesh(self, mesh: Mesh) -> str:
         if mesh not in self._meshes:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from zshard.browse.progress import Progress, reporting
 from zshard.engine import planner
 from zshard.engine.array import Array
+from zshard.engine.buffers import HostBuffer
 from zshard.engine.casting import can_cast
 from zshard.engine.compare import are_equal
 from zshard.engine.held import Held
 from zshard.engine.overlap import require_intact
+from zshard.engine.pages import prefer_huge_pages
 from zshard.engine.planner import Request
 from zshard.engine.results import new_array
 from zshard.errors import UnsupportedValueError
@@ -31,6 +33,7 @@ class _Fill:
     array: Array
     target: Any
     held: Held
+    tied: tuple[_Fill, ...] = ()  # later names for the same memory
 
 
 def check_framework(framework: str | None, device: Any) -> None:
@@ -55,8 +58,9 @@ class Reads:
 
             self.device = allocation.usable_device(device)
         self._framework, self._dtype = framework, dtypes.float_option(dtype)
-        self._fills: dict[Hashable, list[_Fill]] = {}
+        self._fills: dict[Hashable, _Fill] = {}
         self._fresh: dict[Array, Any] = {}
+        self._new: set[Hashable] = set()
 
     def fill(self, name: str, array: Array, target: Any, held: Held | None = None) -> str | None:
         """Plan to fill a target of the array's shape, or return why it cannot be."""
@@ -67,8 +71,14 @@ class Reads:
         for piece in held.pieces:
             if obstacle := piece.buffer.obstacle():
                 return f"{name!r} {obstacle}"
-        self._fills.setdefault(held.memory, []).append(_Fill(name, array, target, held))
+        fill = _Fill(name, array, target, held)
+        if (first := self._fills.setdefault(held.memory, fill)) is not fill:
+            first.tied += (fill,)
         return None
+
+    def note_new(self, held: Held) -> None:
+        """Say that this load has allocated a tensor, which nothing has touched yet."""
+        self._new.add(held.memory)
 
     def will_fill(self, held: Held) -> bool:
         return held.memory in self._fills
@@ -96,8 +106,9 @@ class Reads:
             out: Any = allocation.empty(array.shape, dtype, self.device)
         else:
             out = new_array(array.shape, dtype)
-        # NumPy shows a torch-only type as integers, but no cast is meant.
-        self.fill(array.name, array, out, replace(leaves.hold(array.name, out), dtype=dtype))
+        self.note_new(held := leaves.hold(array.name, out))
+        held.dtype = dtype  # NumPy shows a torch-only type as integers, but no cast is meant
+        self.fill(array.name, array, out, held)
         return out
 
     def conflicts(self) -> list[str]:
@@ -105,33 +116,37 @@ class Reads:
         return [
             f"{first.name!r} and {other.name!r} are tied here, but are stored with different "
             "values; untie them, or choose one with select="
-            for first, *others in self._fills.values()
-            for other in others
+            for first in self._fills.values()
+            for other in first.tied
             if other.array is not first.array
             and not all(are_equal(first.array, other.array, box) for box in _boxes(first.held))
         ]
 
+    def _requests(self, fill: _Fill) -> list[Request]:
+        if fill.held.meta:
+            from zshard.pytorch import allocation
+
+            distinct = {id(alias.target): alias.target for alias in (fill, *fill.tied)}
+            allocation.materialise(fill.name, list(distinct.values()), self.device)
+            fill.held = leaves.hold(fill.name, fill.target)
+            self.note_new(fill.held)
+        dtype = fill.held.dtype or fill.array.dtype
+        return [Request(fill.array, p.box, p.buffer, p.start, dtype) for p in fill.held.pieces]
+
     def run(self, progress: Progress = False) -> None:
         requests: list[Request] = []
-        for aliases in self._fills.values():
-            fill = aliases[0]
-            if fill.held.meta:
-                from zshard.pytorch import allocation
-
-                distinct = {id(alias.target): alias.target for alias in aliases}
-                allocation.materialise(fill.name, list(distinct.values()), self.device)
-                fill.held = leaves.hold(fill.name, fill.target)
-            dtype = fill.held.dtype or fill.array.dtype
-            requests += [
-                Request(fill.array, p.box, p.buffer, p.start, dtype) for p in fill.held.pieces
-            ]
+        new: list[Request] = []
+        for fill in self._fills.values():
+            requests += (own := self._requests(fill))
+            new += own if self._new and fill.held.memory in self._new else ()
+        prefer_huge_pages({r.sink.bounds for r in new if isinstance(r.sink, HostBuffer)})
         total = sum(request.nbytes for request in requests)
         try:
             with reporting(progress, "load", total) as advance:
                 planner.read(requests, advance)
             require_intact(requests)
         finally:
-            targets = (aliases[0].target for aliases in self._fills.values())
+            targets = (fill.target for fill in self._fills.values())
             if changed := [tensor for target in targets for tensor in _torch_tensors(target)]:
                 from zshard.pytorch import tensors
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -11,11 +13,13 @@ from zshard.engine.buffers import HostBuffer, Source
 from zshard.engine.graph import Advance, Job, batched, run
 from zshard.engine.held import Held, Placed
 from zshard.engine.scratch import WINDOW, NDArray, aligned_bytes
-from zshard.geometry.box import Box
+from zshard.geometry.box import Box, Shape
 from zshard.state.capture import held_in
 from zshard.storage.posix import cores_per_rank
 
 _ALIGNMENT = 64
+
+_Copy = tuple[Source, Box, NDArray]
 
 
 class Snapshots:
@@ -26,28 +30,25 @@ class Snapshots:
 
     def take(self, tree: Any) -> None:
         """Copy every tensor of a captured tree to host memory, and point the tree at the copies."""
-        tensors = [held for held in held_in(tree) if held.pieces]
-        originals = {held.memory: held for held in reversed(tensors)}
-        sizes = (_padded(held, piece) for held in originals.values() for piece in held.pieces)
-        needed, at = sum(sizes), 0
-        if self._memory is None or len(self._memory) < needed:
+        views: dict[Hashable, list[Held]] = {}
+        for held in held_in(tree):
+            if held.pieces:
+                views.setdefault(held.memory, []).append(held)
+        sizes = [_padded(held, piece) for held, *_ in views.values() for piece in held.pieces]
+        if self._memory is None or len(self._memory) < sum(sizes):
             self._memory = None  # freed first, so that there are never two
-            self._memory = aligned_bytes(needed)
-        copies: list[tuple[Source, Box, NDArray]] = []
-        for held in originals.values():
-            assert held.dtype is not None
-            pieces = []
-            for piece in held.pieces:
-                out = np.ndarray(piece.box.size, held.dtype.carrier, self._memory, at)
-                at += _padded(held, piece)
-                windows = Box.whole(out.shape).split(WINDOW // out.itemsize)
-                copies += [
-                    (piece.buffer, box.shift(piece.start), out[box.slices]) for box in windows
-                ]
-                pieces.append(Placed(piece.box, HostBuffer(out, held.dtype), (0,) * out.ndim))
-            held.pieces = pieces
-        for held in tensors:
-            held.pieces = originals[held.memory].pieces
+            self._memory = aligned_bytes(sum(sizes))
+        starts = itertools.accumulate(sizes, initial=0)
+        copies: list[_Copy] = []
+        for aliases in views.values():
+            dtype, pieces = aliases[0].dtype, []
+            assert dtype is not None
+            for box, buffer, start in aliases[0].pieces:
+                out = np.ndarray(box.size, dtype.carrier, self._memory, next(starts))
+                copies += _windows(buffer, start, out)
+                pieces.append(Placed(box, HostBuffer(out, dtype), (0,) * out.ndim))
+            for held in aliases:
+                held.pieces = pieces
         batches = batched(copies, lambda copy: copy[2].nbytes, 8 * WINDOW)
         jobs = [Job(partial(_copy, batch), 0) for batch in batches]
         run("snapshot", jobs, threads=min(cores_per_rank(), 8))
@@ -58,7 +59,14 @@ def _padded(held: Held, piece: Placed) -> int:
     return -(-piece.box.volume * held.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-def _copy(copies: list[tuple[Source, Box, NDArray]], advance: Advance) -> None:
+def _windows(source: Source, start: Shape, out: NDArray) -> list[_Copy]:
+    if 0 < out.nbytes <= WINDOW:
+        return [(source, Box(start, out.shape), out)]
+    boxes = Box.whole(out.shape).split(WINDOW // out.itemsize)
+    return [(source, box.shift(start), out[box.slices]) for box in boxes]
+
+
+def _copy(copies: list[_Copy], advance: Advance) -> None:
     for source, box, out in copies:
         if out.dtype.kind == "u":
             np.positive(source.fetch(box), out=out)  # vector stores: a tenth faster than memcpy

@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import fcntl
-import mmap
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -17,7 +16,6 @@ UNSUPPORTED = frozenset(
 _libc = ctypes.CDLL(None, use_errno=True)
 _sync_file_range = getattr(_libc, "sync_file_range", None)
 _LOCK_SECONDS = 3.0
-_HUGE_PAGE = 2 << 20
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = _SYNC_FILE_RANGE_WRITE = 2
 
@@ -35,15 +33,6 @@ def start_reading(fd: int, ranges: Iterable[tuple[int, int]]) -> None:
             os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
     except (OSError, AttributeError, OverflowError):
         return  # macOS has no such call, and a read will report anything that matters
-
-
-def prefer_huge_pages(address: int, length: int) -> None:
-    """Make the first touch of new memory about four times faster, as NumPy does for its own."""
-    skip = -address % _HUGE_PAGE
-    if length - skip >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        _libc.madvise(
-            ctypes.c_void_p(address + skip), ctypes.c_size_t(length - skip), mmap.MADV_HUGEPAGE
-        )
 
 
 def exchange(first: str, second: str) -> bool:

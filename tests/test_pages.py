@@ -1,0 +1,44 @@
+"""Huge pages are asked for only where a load's own new tensors lie."""
+
+import mmap
+
+import pytest
+import torch
+
+import zshard
+from tests.support import assert_same, on_linux
+from zshard.engine import pages
+
+MIB = 1 << 20
+pytestmark = on_linux
+
+
+@pytest.fixture
+def advice(monkeypatch):
+    calls, madvise = [], pages._madvise
+    monkeypatch.setattr(pages, "_are_allowed", lambda: True)
+    monkeypatch.setattr(pages, "_madvise", lambda *call: calls.append(call) or madvise(*call))
+    return calls
+
+
+def test_neighbours_share_huge_pages_and_strangers_get_none(advice, monkeypatch):
+    monkeypatch.setattr(pages, "_madvise", lambda *call: advice.append(call))
+    neighbours = [(3 * MIB + 64, 7 * MIB), (MIB, 3 * MIB)]
+    pages.prefer_huge_pages([*neighbours, (9 * MIB, 11 * MIB), (12 * MIB, 13 * MIB)])
+    assert advice == [
+        (2 * MIB, 4 * MIB, mmap.MADV_HUGEPAGE),
+        (2 * MIB, 2 * MIB, pages._MADV_COLLAPSE),
+    ]
+
+
+def test_only_new_tensors_are_advised(path, advice):
+    model = torch.nn.Linear(2048, 1024)
+    zshard.save_sharded(path, model)
+    zshard.load_sharded(path, torch.nn.Linear(2048, 1024))
+    assert advice == []
+    for target in (None, torch.nn.Linear(2048, 1024, device="meta")):
+        advice.clear()
+        loaded = zshard.load_sharded(path, target)
+        assert advice
+        found = loaded if target is None else loaded.state_dict()
+        assert_same(dict(found), dict(model.state_dict()))
