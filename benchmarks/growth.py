@@ -18,7 +18,8 @@ _ZSHARD = PEERS["zshard"]
 
 def _save_and_load(path, workload):
     load = partial(_ZSHARD.load, path, workload)
-    return time_save(_ZSHARD, path, workload), time_load(workload, load, partial(warm, path))
+    floor = time_save(PEERS["floor"], path, workload)  # how the disk itself takes to growth
+    return time_save(_ZSHARD, path, workload), time_load(workload, load, partial(warm, path)), floor
 
 
 def _time(folder, name):
@@ -29,12 +30,12 @@ def _time(folder, name):
             size: partial(_save_and_load, f"{folder}/saved", size) for size in (small, large)
         }
         rounds = in_turn(contenders, rounds=3)
-        for number, verb in enumerate(("save", "cached load")):
+        for number, verb in enumerate(("save", "cached load", "save by the floor")):
             growth, text = ratio(
                 *([each[number] for each in rounds[size]] for size in (large, small))
             )
             what = f"{GROWN.format(name, more)}: time of a {verb}"
-            yield Result(what, text, "at most 11×", growth <= 11)
+            yield Result(what, text, *(() if "floor" in verb else ("at most 11×", growth <= 11)))
         del large, contenders, rounds
 
 

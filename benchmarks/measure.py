@@ -12,6 +12,7 @@ from tests.ranks import run_ranks
 from tests.support import release_unused_memory
 
 ROUNDS = 5
+SHORT_ROUNDS = 11  # where a round is short, and so all the noisier
 RANKS = 2
 
 

@@ -12,7 +12,16 @@ import torch.distributed.checkpoint as dcp
 
 import zshard
 from benchmarks.loads import time_load
-from benchmarks.measure import Result, in_turn, medians, on_ranks, seconds, speeds, wake_free_memory
+from benchmarks.measure import (
+    SHORT_ROUNDS,
+    Result,
+    in_turn,
+    medians,
+    on_ranks,
+    seconds,
+    speeds,
+    wake_free_memory,
+)
 from benchmarks.peers import DCP_SETTINGS, PEERS
 from benchmarks.workloads import MODELS, Workload
 
@@ -87,7 +96,7 @@ def _background(folder, name):
     }
     contenders = {key: partial(_save_while_training, f, path) for key, f in starters.items()}
     in_turn(contenders, rounds=1)  # the first save allocates its buffers
-    rounds = in_turn(contenders)
+    rounds = in_turn(contenders, rounds=SHORT_ROUNDS)
     time_load(rows, partial(zshard.load_sharded, path, rows.state))
     times = {key: [blocked for blocked, *_ in each] for key, each in rounds.items()}
     yield medians(what := f"{name}: async save, time blocked", times)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
+from operator import sub
 from typing import Any, NamedTuple
 
 from zshard.engine.buffers import Buffer, Shifted, Source
@@ -26,7 +27,7 @@ class Placed(NamedTuple):
     @property
     def source(self) -> Source:
         """The buffer, addressed in the global tensor's coordinates."""
-        return Shifted(self.buffer, Box(self.start, ()).relative_to(self.box.offset).offset)
+        return Shifted(self.buffer, tuple(map(sub, self.start, self.box.offset)))
 
 
 def place(shard: Shard, buffer: Buffer) -> list[Placed]:

@@ -14,10 +14,11 @@ from zshard.engine.writer import Destination, Packed
 from zshard.errors import MismatchError
 from zshard.format import manifest, values
 from zshard.format import tree as trees
+from zshard.format.form import Form
 from zshard.format.manifest import Catalog, Record
 from zshard.format.tree import Path, name_of
 from zshard.format.values import Json
-from zshard.geometry.box import Box, flat_index, unflatten
+from zshard.geometry.box import Box, Shape, flat_index, unflatten
 from zshard.geometry.layout import Layout
 from zshard.state.capture import Own
 from zshard.state.dask_arrays import write_dask_arrays
@@ -31,6 +32,11 @@ _LEAST_PACK_BYTES = 32 << 20
 def _replica_number(mesh: Mesh, layout: Layout, global_rank: int) -> int:
     coordinate, axes = unflatten(mesh.ranks.index(global_rank), layout.mesh), layout.replica_axes
     return flat_index(tuple(coordinate[a] for a in axes), tuple(layout.mesh[a] for a in axes))
+
+
+@lru_cache(maxsize=256)
+def _positions(form: Form, box: Box) -> list[Shape]:
+    return list(form.grid.touched(box).points())
 
 
 class Share:
@@ -61,7 +67,7 @@ class Share:
             self._lazy.append((record, held.lazy))
         for piece in held.pieces:
             if writes(piece.box):
-                source, positions = piece.source, record.form.grid.touched(piece.box).points()
+                source, positions = piece.source, _positions(record.form, piece.box)
                 self.chunks += [ChunkWrite(record, position, source) for position in positions]
 
     def _own_value(self, base: Path, node: Any) -> Json:
