@@ -191,3 +191,11 @@ def test_a_restored_table_is_read_again(path):
         w[:]
     flip_bit(table, 0)
     assert_same(w[:], np.arange(3))
+
+
+def test_bytes_after_a_chunk_spoil_no_load_but_verify_reports_them(path):
+    expected = save(path, 1)
+    with open(path / "model/w/c.1.0", "ab") as file:
+        file.write(b"\n")
+    assert_same(zshard.load_sharded(path), expected)
+    assert "model/w" in zshard.open(path).verify().damaged

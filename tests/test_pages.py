@@ -1,7 +1,5 @@
 """Huge pages are asked for only where a load's own new tensors lie."""
 
-import mmap
-
 import pytest
 import torch
 
@@ -24,9 +22,10 @@ def advice(monkeypatch):
 def test_neighbours_share_huge_pages_and_strangers_get_none(advice, monkeypatch):
     monkeypatch.setattr(pages, "_madvise", lambda *call: advice.append(call))
     neighbours = [(3 * MIB + 64, 7 * MIB), (MIB, 3 * MIB)]
-    pages.prefer_huge_pages([*neighbours, (9 * MIB, 11 * MIB), (12 * MIB, 13 * MIB)])
+    specks = [(at, at + 4) for at in range(20 * MIB, 30 * MIB, 4096)]
+    pages.prefer_huge_pages([*neighbours, (9 * MIB, 11 * MIB), (12 * MIB, 13 * MIB), *specks])
     assert advice == [
-        (2 * MIB, 4 * MIB, mmap.MADV_HUGEPAGE),
+        (2 * MIB, 4 * MIB, pages._MADV_HUGEPAGE),
         (2 * MIB, 2 * MIB, pages._MADV_COLLAPSE),
     ]
 
@@ -42,3 +41,12 @@ def test_only_new_tensors_are_advised(path, advice):
         assert advice
         found = loaded if target is None else loaded.state_dict()
         assert_same(dict(found), dict(model.state_dict()))
+
+
+def test_a_fresh_optimizers_moments_are_advised(path, advice):
+    model = torch.nn.Linear(2048, 1024)
+    model(torch.ones(2048)).sum().backward()
+    (trained := torch.optim.Adam(model.parameters())).step()
+    zshard.save_sharded(path, {"model": model, "optim": trained})
+    zshard.load_sharded(path, {"model": model, "optim": torch.optim.Adam(model.parameters())})
+    assert advice

@@ -22,6 +22,7 @@ from tests.ranks import run_ranks
 from tests.support import Place, assert_same, files_in, in_shards, noise
 from zshard import CheckpointExistsError, CorruptCheckpointError, StorageError
 from zshard.format import chunk
+from zshard.storage.read_ahead import ReadAhead
 from zshard.storage.store import read_bytes
 
 layouts = pytest.mark.parametrize("layout", ["plain", "packed"])
@@ -73,6 +74,18 @@ def test_what_is_expected_never_changes_what_is_read(place, hint):
         blob.expect(hint)
         found = [read_bytes(blob, *each) for each in ((7, 1), (2, 3), (1, 2), (6, 4))]
     assert found == [b"7", b"234", b"12", b"6789"]
+
+
+@pytest.mark.parametrize(
+    ("most", "fetched"), [(9, [[(0, 3), (6, 4)], [(0, 3)]]), (6, [[(6, 4)], [(0, 3)], [(0, 3)]])]
+)
+def test_reading_ahead_holds_little_and_only_until_it_is_read(most, fetched):
+    calls = []
+    ahead = ReadAhead(lambda r: calls.append(r) or [memoryview(bytes(n)) for _, n in r], most)
+    ahead.expect([(6, 4), (0, 3)])
+    for each in ((6, 4), (0, 3), (0, 3)):
+        read_bytes(ahead, *each)
+    assert calls == fetched
 
 
 @pytest.mark.parametrize("gap", [0, 100])

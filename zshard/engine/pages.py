@@ -2,13 +2,13 @@
 
 import ctypes
 import errno
-import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 _HUGE_PAGE = 2 << 20
-_ALLOCATOR_GAP = 64 << 10  # headers and rounding between two neighbours
+_GAP = 32 << 10  # headers, rounding and small tensors between two neighbours
+_MADV_HUGEPAGE = 14
 _MADV_COLLAPSE = 25  # since Linux 6.1
 _madvise = ctypes.CDLL(None, use_errno=True).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -24,24 +24,25 @@ def _are_allowed() -> bool:
         return False
 
 
-def _runs(allocations: list[Bounds]) -> Iterator[list[Bounds]]:
-    run: list[Bounds] = []
-    for bounds in sorted(allocations):
-        if run and bounds[0] - run[-1][1] > _ALLOCATOR_GAP:
-            yield run
-            run = []
-        run.append(bounds)
-    yield from [run] if run else ()
+def _runs(allocations: Iterable[Bounds]) -> list[list[Bounds]]:
+    """Neighbours. Each is larger than the gaps, so a run is mostly memory that will be filled."""
+    runs: list[list[Bounds]] = []
+    for start, stop in sorted(each for each in allocations if each[1] - each[0] > 4 * _GAP):
+        if not runs or start - runs[-1][-1][1] > _GAP:
+            runs.append([])
+        runs[-1].append((start, stop))
+    return runs
 
 
 def prefer_huge_pages(allocations: Iterable[Bounds]) -> None:
     """Advise the kernel about memory that is about to be filled. No byte changes."""
-    for run in _runs(list(allocations)) if _are_allowed() else ():
+    seams: set[int] = set()
+    for run in _runs(allocations) if _are_allowed() else ():
         start, stop = run[0][0] + -run[0][0] % _HUGE_PAGE, run[-1][1] - run[-1][1] % _HUGE_PAGE
-        if stop <= start:
-            continue
-        _madvise(start, stop - start, mmap.MADV_HUGEPAGE)
-        # Advice comes too late where two meet, since the allocator has written a header there.
-        for page in {at - at % _HUGE_PAGE for at, _ in run if start <= at < stop}:
-            if _madvise(page, _HUGE_PAGE, _MADV_COLLAPSE) and ctypes.get_errno() == errno.ENOMEM:
-                return
+        if start < stop:
+            _madvise(start, stop - start, _MADV_HUGEPAGE)
+            seams.update(at - at % _HUGE_PAGE for at, _ in run if start <= at < stop)
+    # Advice comes too late where two meet, since the allocator has written a header there.
+    for page in seams:
+        if _madvise(page, _HUGE_PAGE, _MADV_COLLAPSE) and ctypes.get_errno() == errno.ENOMEM:
+            return  # the kernel has none to spare, and each search for one is slow

@@ -14,7 +14,7 @@ from zshard.engine.array import Array, Cost, Read
 from zshard.engine.buffers import HostBuffer, Sink
 from zshard.engine.casting import cast
 from zshard.engine.graph import Advance, Job, batched, ignore, run
-from zshard.engine.scratch import WINDOW, NDArray, scratch_array
+from zshard.engine.scratch import WINDOW, NDArray, own_scratch, scratch_array
 from zshard.format.dtypes import DType
 from zshard.geometry.box import Box, Shape
 
@@ -80,7 +80,8 @@ def read(requests: Sequence[Request], advance: Advance = ignore) -> None:
 
 def read_here(requests: Sequence[Request]) -> None:
     """Fill every sink on this thread, as a task of another graph must."""
-    _execute(list(_plan(requests)), ignore)
+    with own_scratch():
+        _execute(list(_plan(requests)), ignore)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from zshard.engine.scratch import own_scratch
+
 T = TypeVar("T")
 
 THREAD_NAME = "zshard-io"
@@ -50,7 +52,9 @@ class Pool:
 
         def call() -> None:
             try:
-                future.set_result(function(*args))
+                with own_scratch():
+                    result = function(*args)
+                future.set_result(result)
             except BaseException as error:
                 future.set_exception(error)
 

@@ -1,7 +1,9 @@
-"""Reused buffers, one of each name for each thread."""
+"""Reused buffers, by name, for each thread."""
 
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +16,24 @@ NDArray: TypeAlias = np.ndarray[Any, Any]
 WINDOW = 8 << 20
 PAGE = 4096
 
-_buffers = threading.local()
+
+class _Buffers(threading.local):
+    def __init__(self) -> None:
+        self.depth = 0
+        self.kept: dict[tuple[int, str], NDArray] = {}
+
+
+_buffers = _Buffers()
+
+
+@contextmanager
+def own_scratch() -> Iterator[None]:
+    """Use other buffers, since a callback or a signal handler may be interrupting a task."""
+    _buffers.depth += 1
+    try:
+        yield
+    finally:
+        _buffers.depth -= 1
 
 
 def aligned_bytes(size: int) -> NDArray:
@@ -30,10 +49,9 @@ def aligned_bytes(size: int) -> NDArray:
 
 def scratch(name: str, size: int) -> NDArray:
     """At least `size` bytes, valid until this thread next asks for the same name."""
-    buffer: NDArray | None = getattr(_buffers, name, None)
+    buffer = _buffers.kept.get(key := (_buffers.depth, name))
     if buffer is None or len(buffer) < size:
-        buffer = aligned_bytes(max(size, WINDOW + (WINDOW >> 2)))
-        setattr(_buffers, name, buffer)
+        buffer = _buffers.kept[key] = aligned_bytes(max(size, WINDOW + (WINDOW >> 2)))
     return buffer
 
 

@@ -94,8 +94,8 @@ class Steps(NamedTuple):
     tiling: Tiling
     steps: list[Step]
     ranges: list[Range]
-    tail_at: int
-    with_tail: list[Range]
+    tail_at: int  # the offset of the footer and index
+    with_tail: list[Range]  # the ranges, and those
 
 
 def steps(tiling: Tiling, box: Box, step_bytes: int) -> Steps:
@@ -140,6 +140,7 @@ def size_of(step: Step) -> int:
 def ranges_of(
     tiling: Tiling, offsets: Sequence[int] | dict[int, int], step: Step
 ) -> list[list[int]]:
+    """The reads of a step of uncompressed tiles, given each tile's offset."""
     reads = []
     for tiles, skipped, stop, at, spacing, *_ in step:
         # A tile's own checksum follows it. Reading that too makes whole tiles adjacent.

@@ -57,10 +57,14 @@ class Tiling(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def tiling_of(form: Form, position: Shape) -> Tiling:
-    extent, itemsize, indexed = form.extent(position), form.dtype.itemsize, form.tile is not None
+    return _tiling(form, form.grid.box(position).size)
+
+
+@lru_cache(maxsize=1024)  # an array may have more chunks than this, but has few sizes of them
+def _tiling(form: Form, held: Shape) -> Tiling:
+    extent, itemsize, indexed = form.extent(held), form.dtype.itemsize, form.tile is not None
     tile = extent if form.tile is None else form.tile
-    counts = Box.whole(extent).tiles(tile).size
-    stored = Box.whole(form.grid.box(position).size).tiles(tile).size
+    counts, stored = (Box.whole(shape).tiles(tile).size for shape in (extent, held))
     tiles, size = math.prod(counts), math.prod(tile) * itemsize
     blocks = -(-size // form.block)
     footer = 4 * tiles * blocks + _IDENTITY.size + CHECKSUM.size

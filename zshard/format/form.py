@@ -37,10 +37,10 @@ class Form:
     def nbytes(self) -> int:
         return math.prod(self.grid.shape) * self.dtype.itemsize
 
-    def extent(self, position: Shape) -> Shape:
-        """A chunk's shape in storage. A regular grid pads its last chunks."""
+    def extent(self, held: Shape) -> Shape:
+        """The stored shape of a chunk that holds this much. A regular grid pads its last chunks."""
         steps = self.grid.steps
-        return steps if self.regular and steps is not None else self.grid.box(position).size
+        return steps if self.regular and steps is not None else held
 
     @cached_property
     def violation(self) -> str | None:

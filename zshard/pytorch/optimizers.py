@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from zshard.engine.pages import prefer_huge_pages
 from zshard.errors import MismatchError, listing
 from zshard.format.dtypes import DType
 from zshard.format.tree import Group
@@ -217,8 +218,11 @@ def new_field(
     device = allocation.home_device(like, device)
     if mirrors(member, field, shape):
         fresh = allocation.empty_like(like, dtype, device)
-        # A flat parameter has padding that no load fills.
-        return fresh if tuple(like.shape) == shape else fresh.zero_()
+        if tuple(like.shape) == shape:
+            return fresh
+        if fresh.is_cpu:
+            prefer_huge_pages([(fresh.data_ptr(), fresh.data_ptr() + fresh.nbytes)])
+        return fresh.zero_()  # a flat parameter has padding that no load fills
     if field == "step" and not (settings.get("fused") or settings.get("capturable")):
         device = torch.device("cpu")
     fresh = allocation.empty(shape, dtype, device)

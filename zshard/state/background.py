@@ -6,9 +6,11 @@ import atexit
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
 
+from zshard.errors import UnsupportedValueError
 from zshard.state.snapshot import Snapshots
 
 _log = logging.getLogger("zshard")
@@ -31,12 +33,35 @@ class SaveFuture(Future[None]):
 
 class _Background:
     def __init__(self) -> None:
-        self.turn = threading.RLock()  # held from waiting for one save until the next has begun
+        self._turn = threading.RLock()
+        self._reporting = threading.local()
         self._latest: tuple[SaveFuture, int, str] | None = None
         self.snapshots = Snapshots()
 
+    def turn(self) -> AbstractContextManager[object]:
+        """To hold from waiting for one save until the next has begun."""
+        self._refuse_to_wait_for_itself()
+        return self._turn
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """While a save calls the user's `progress=`."""
+        self._reporting.now = True
+        try:
+            yield
+        finally:
+            self._reporting.now = False
+
+    def _refuse_to_wait_for_itself(self) -> None:
+        if getattr(self._reporting, "now", False):
+            raise UnsupportedValueError(
+                "a save's progress= function cannot save, or load or wait through a manager, "
+                "since those wait for the save that is calling it"
+            )
+
     def settle(self) -> None:
         """Wait for the save in flight, whatever its outcome."""
+        self._refuse_to_wait_for_itself()
         if self._latest is not None and self._latest[1] == os.getpid():
             Future.exception(self._latest[0])
 

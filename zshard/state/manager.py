@@ -80,17 +80,17 @@ class CheckpointManager:
 
     def save(self, step: int, state: Any, **options: Any) -> None:
         """Save a step as `save_sharded` does, with its options, and then delete old steps."""
-        with background.turn:
+        with background.turn():
             self._prepare(step, state, False, options).run()
 
     def save_async(self, step: int, state: Any, **options: Any) -> Future[None]:
         """Like `save`, but in the background, as `save_sharded_async`."""
-        with background.turn:
+        with background.turn():
             return start(self._prepare(step, state, True, options))
 
     def wait(self) -> None:
         """Wait for the background save, and raise its failure if nobody has seen it."""
-        with background.turn:
+        with background.turn():
             background.wait()
 
     def load(self, state: Any = None, *, step: int | None = None, **options: Any) -> Any:

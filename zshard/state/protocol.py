@@ -13,6 +13,7 @@ from zshard.format import values
 from zshard.format.selection import Selection
 from zshard.format.values import Json
 from zshard.state.assign import Planner, SavePlan
+from zshard.state.background import background
 from zshard.state.capture import fingerprint
 from zshard.state.merge import merge
 from zshard.state.orders import Orders, packs_from_json, packs_to_json
@@ -70,7 +71,8 @@ class Save:
 
             def advance(nbytes: int) -> None:
                 team.pulse()
-                report(nbytes)
+                with background.reporting():
+                    report(nbytes)
 
             packs = share.write(orders.destination(self.target), advance, self.client)
         replies = team.gather(packs_to_json(packs))

@@ -137,8 +137,10 @@ class Reads:
         requests: list[Request] = []
         new: list[Request] = []
         for fill in self._fills.values():
-            requests += (own := self._requests(fill))
-            new += own if self._new and fill.held.memory in self._new else ()
+            own = self._requests(fill)
+            requests += own
+            if self._new and fill.held.memory in self._new:
+                new += own
         prefer_huge_pages({r.sink.bounds for r in new if isinstance(r.sink, HostBuffer)})
         total = sum(request.nbytes for request in requests)
         try:

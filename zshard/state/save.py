@@ -78,7 +78,7 @@ def save_sharded(
         storage_options: Settings and credentials for an object store.
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
-    with background.turn:
+    with background.turn():
         prepare(path, state, Keywords.among(locals()), snapshot=False).run()
 
 
@@ -104,7 +104,7 @@ def save_sharded_async(
     Python waits for it before exiting. A process runs one save at a time, so a second call first
     waits for this one, and raises its failure if nobody has taken that from the future.
     """
-    with background.turn:
+    with background.turn():
         return start(prepare(path, state, Keywords.among(locals()), snapshot=True))
 
 

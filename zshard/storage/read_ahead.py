@@ -15,7 +15,7 @@ class ReadAhead:
         self._fetch, self._most = fetch, most
         self._expected: list[Range] = []
         self._early: list[tuple[int, memoryview]] = []  # by offset
-        self._unread = 0
+        self._unread = 0  # bytes expected, and not yet asked for
 
     def expect(self, ranges: Iterable[Range]) -> None:
         """They come with the first read, unless they are too large to hold."""
