@@ -24,6 +24,7 @@ from benchmarks.measure import (
 )
 from benchmarks.peers import DCP_SETTINGS, PEERS
 from benchmarks.workloads import MODELS, Workload
+from tests.support import release_unused_memory
 
 
 def _remove(path):
@@ -65,11 +66,12 @@ def _train_step(weights):
     return time.perf_counter() - start
 
 
-def _save_while_training(start_save, path):
+def _save_while_training(start_save, path, before):
     """Seconds blocked, how many times slower a step then is, for how long, and seconds lost."""
     _remove(path)
     step = partial(_train_step, torch.ones(384, 384))
     idle = median(step() for _ in range(20))
+    before()
     wake_free_memory()
     dist.barrier()
     start = time.perf_counter()
@@ -94,13 +96,19 @@ def _background(folder, name):
         "DCP": lambda path: dcp.async_save(rows.state, checkpoint_id=path),
         "zshard": lambda path: zshard.save_sharded_async(path, rows.state),
     }
-    contenders = {key: partial(_save_while_training, f, path) for key, f in starters.items()}
-    in_turn(contenders, rounds=1)  # the first save allocates its buffers
-    rounds = in_turn(contenders, rounds=SHORT_ROUNDS)
+    # DCP allocates for each snapshot, so its time depends on what malloc kept of the last one.
+    conditions = {"freed memory kept": lambda: None, "freed memory released": release_unused_memory}
+    for start in starters.values():
+        _save_while_training(start, path, lambda: None)  # the first save allocates its buffers
+    for condition, before in conditions.items():
+        contenders = {
+            k: partial(_save_while_training, f, path, before) for k, f in starters.items()
+        }
+        rounds = in_turn(contenders, rounds=SHORT_ROUNDS)
+        times = {key: [blocked for blocked, *_ in each] for key, each in rounds.items()}
+        yield medians(what := f"{name}: async save, time blocked, {condition}", times)
+        yield from speeds(what, times, {"DCP": 3})
     time_load(rows, partial(zshard.load_sharded, path, rows.state))
-    times = {key: [blocked for blocked, *_ in each] for key, each in rounds.items()}
-    yield medians(what := f"{name}: async save, time blocked", times)
-    yield from speeds(what, times, {"DCP": 3})
     for key, each in rounds.items():
         _, slowdown, length, lost = map(median, zip(*each, strict=True))
         figures = f"{slowdown:.2f}× as long for {length:.1f} s, losing {lost:.2f} s"
