@@ -34,8 +34,10 @@ class Proxy:
                 client, _ = self._server.accept()
                 server = socket.create_connection(("127.0.0.1", self._upstream))
                 exchange = {"answered": True, "fault": None}
-                for end, relay in ((client, self._requests), (server, self._replies)):
+                # Before either relay starts, since it closes both ends if the client hangs up.
+                for end in (client, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                for relay in (self._requests, self._replies):
                     threading.Thread(
                         target=self._run, args=(relay, client, server, exchange), daemon=True
                     ).start()
