@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import zshard
 from benchmarks.files import evict, warm
-from benchmarks.measure import SHORT_ROUNDS, in_turn, medians, on_ranks, seconds, speeds
+from benchmarks.measure import NOISY_ROUNDS, in_turn, medians, on_ranks, seconds, speeds
 from benchmarks.peers import PEERS
 from benchmarks.workloads import MODELS, Workload, check
 from zshard.geometry.box import Box
@@ -85,7 +85,7 @@ def _into_new_tensors(folder, name):
             "zshard": partial(timed, zshard.load_sharded, ours),
             "safetensors": partial(timed, load_and_copy, theirs),
         },
-        rounds=SHORT_ROUNDS,
+        rounds=NOISY_ROUNDS,
     )
     yield medians(what := f"{name}: one process, into new tensors", times)
     yield from speeds(what, times, {"safetensors": 1.5})

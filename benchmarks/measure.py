@@ -12,7 +12,7 @@ from tests.ranks import run_ranks
 from tests.support import release_unused_memory
 
 ROUNDS = 5
-SHORT_ROUNDS = 11  # where a round is short, and so all the noisier
+NOISY_ROUNDS = 11  # where times depend most on the host: on its disk, and on fresh pages
 RANKS = 2
 
 

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 import zshard
 from benchmarks.loads import time_load
 from benchmarks.measure import (
-    SHORT_ROUNDS,
+    NOISY_ROUNDS,
     Result,
     in_turn,
     medians,
@@ -52,7 +52,8 @@ def _foreground(folder, name):
             checked.add(peer)
         return elapsed
 
-    times = in_turn({key: partial(timed, peer) for key, peer in (PEERS | DCP_SETTINGS).items()})
+    contenders = {key: partial(timed, peer) for key, peer in (PEERS | DCP_SETTINGS).items()}
+    times = in_turn(contenders, rounds=NOISY_ROUNDS)
     times["DCP"] = min(times["DCP"], *map(times.pop, DCP_SETTINGS), key=median)
     yield medians(what := f"{name}: durable save", times)
     yield from speeds(what, times, {"DCP": 1})
@@ -104,7 +105,7 @@ def _background(folder, name):
         contenders = {
             k: partial(_save_while_training, f, path, before) for k, f in starters.items()
         }
-        rounds = in_turn(contenders, rounds=SHORT_ROUNDS)
+        rounds = in_turn(contenders, rounds=NOISY_ROUNDS)
         times = {key: [blocked for blocked, *_ in each] for key, each in rounds.items()}
         yield medians(what := f"{name}: async save, time blocked, {condition}", times)
         yield from speeds(what, times, {"DCP": 3})
