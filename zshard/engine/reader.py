@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
@@ -101,8 +101,11 @@ class StoredArray(Array):
             with blaming(self.name, self.store, key), closing(self.store.open(key)) as footer:
                 return chunk.decode_tail(tiling, identity, footer.tail(tiling.tail_bytes))
         if at is not None:
-            with suppress(EOFError, Damage):  # the format lets a writer leave gaps
-                return chunk.decode_tail(tiling, identity, read_bytes(blob, at, tiling.tail_bytes))
+            try:
+                blob.read([(at, data := memoryview(bytearray(tiling.tail_bytes)))])
+                return chunk.decode_tail(tiling, identity, data)
+            except (EOFError, Damage):
+                pass  # the format lets a writer leave gaps
         return chunk.decode_tail(tiling, identity, blob.tail(tiling.tail_bytes))
 
     def recent_tail(
@@ -134,7 +137,7 @@ class StoredArray(Array):
             tail = self.recent_tail(blob, position, planned.tiling, at)
             for step in planned.steps:
                 buffer = self._fetch(blob, planned.tiling, tail, step)
-                for segment in step:
+                for segment in step.segments:
                     start = segment.at + segment.skip
                     data = np.ndarray(segment.shape, out.dtype, buffer, start, segment.strides)
                     # Splitting the last dim in two never needs a copy.

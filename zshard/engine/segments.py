@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from operator import mul
+from operator import itemgetter, mul
 from typing import Any, NamedTuple
 
 from zshard.engine.scratch import WINDOW
@@ -17,6 +17,8 @@ from zshard.storage.store import Range
 # Reading over a smaller gap is cheaper than another request.
 _GAP_BYTES = 32 << 10
 _SEGMENTS_KEPT = 80
+
+Offsets = Sequence[int] | dict[int, int]  # in a chunk, by tile
 
 
 class Span(NamedTuple):
@@ -85,7 +87,19 @@ def _runs(offset: int, size: int, edge: int, most: int) -> Iterator[_Run]:
         at += count * length
 
 
-Step = list[Segment]  # what is fetched, checked and copied at one time
+class Step(NamedTuple):
+    """What is fetched, checked and copied at one time."""
+
+    segments: list[Segment]
+    size: int  # in the buffer
+    offsets_in: Callable[[Offsets], Any]  # picks out those of its tiles
+    usual_offsets: Any
+    usual_reads: list[list[int]]
+
+    def reads(self, tiling: Tiling, offsets: Offsets) -> list[list[int]]:
+        """Where its uncompressed tiles are read from and to, given a chunk's index."""
+        usual = self.offsets_in(offsets) == self.usual_offsets
+        return self.usual_reads if usual else _reads(tiling, offsets, self.segments)
 
 
 class Steps(NamedTuple):
@@ -111,38 +125,40 @@ def _remembered(tiling: Tiling, box: Box, step_bytes: int) -> Steps | None:
 
 
 def _steps(tiling: Tiling, box: Box, step_bytes: int, segments: Iterable[Segment]) -> Steps:
-    groups: list[Step] = [[]]
-    used = 0
-    for segment in segments:
-        size = segment.spacing * len(segment.tiles)
-        if used and used + size > step_bytes + (step_bytes >> 3):
-            groups.append([])
-            used = 0
-        groups[-1].append(segment._replace(at=used))
-        used += size
     sealed = tiling.tile_bytes + CHECKSUM.size
     offsets = {
         flat_index(tile, tiling.counts): flat_index(tile, tiling.stored) * sealed
         for tile in box.tiles(tiling.tile).points()
     }
-    ranges = [(start, n) for step in groups for start, _, n in ranges_of(tiling, offsets, step)]
+    steps = []
+    for group, size in _groups(segments, step_bytes + (step_bytes >> 3)):
+        pick = itemgetter(*{tile for segment in group for tile in segment.tiles})
+        steps.append(Step(group, size, pick, pick(offsets), _reads(tiling, offsets, group)))
+    ranges = [(start, length) for step in steps for start, _, length in step.usual_reads]
     if sum(ranges[-1]) == (end := math.prod(tiling.stored) * sealed):
         with_tail = [*ranges[:-1], (ranges[-1][0], ranges[-1][1] + tiling.tail_bytes)]
     else:
         with_tail = [(end, tiling.tail_bytes), *ranges]
-    return Steps(tiling, groups, ranges, end, with_tail)
+    return Steps(tiling, steps, ranges, end, with_tail)
 
 
-def size_of(step: Step) -> int:
-    return step[-1].at + step[-1].spacing * len(step[-1].tiles)
+def _groups(segments: Iterable[Segment], most: int) -> Iterator[tuple[list[Segment], int]]:
+    """Segments placed end to end in a buffer until it is full, and the bytes that they take."""
+    group: list[Segment] = []
+    used = 0
+    for segment in segments:
+        size = segment.spacing * len(segment.tiles)
+        if group and used + size > most:
+            yield group, used
+            group, used = [], 0
+        group.append(segment._replace(at=used))
+        used += size
+    yield group, used
 
 
-def ranges_of(
-    tiling: Tiling, offsets: Sequence[int] | dict[int, int], step: Step
-) -> list[list[int]]:
-    """The reads of a step of uncompressed tiles, given each tile's offset."""
+def _reads(tiling: Tiling, offsets: Offsets, segments: list[Segment]) -> list[list[int]]:
     reads = []
-    for tiles, skipped, stop, at, spacing, *_ in step:
+    for tiles, skipped, stop, at, spacing, *_ in segments:
         # A tile's own checksum follows it. Reading that too makes whole tiles adjacent.
         length = spacing - (0 if stop == tiling.tile_bytes else CHECKSUM.size)
         reads += [(offsets[t] + skipped, at + i * spacing, length) for i, t in enumerate(tiles)]

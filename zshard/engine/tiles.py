@@ -7,7 +7,7 @@ from itertools import accumulate
 from struct import Struct
 
 from zshard.engine.scratch import PAGE, scratch
-from zshard.engine.segments import Segment, Step, merged, ranges_of, size_of
+from zshard.engine.segments import Segment, Step, merged
 from zshard.format import chunk
 from zshard.format.chunk import CHECKSUM, Damage, Tail, Tiling, crc32c
 from zshard.storage.store import Blob
@@ -16,11 +16,11 @@ _COMPRESSION_OVERHEAD = 1024  # far more than Blosc's header and a checksum
 
 
 def fetch_plain(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryview:
-    ranges = ranges_of(tiling, tail.offsets, step)
+    ranges = step.reads(tiling, tail.offsets)
     # As far into a page as the source: see `aligned_bytes`.
-    buffer = scratch("read", size_of(step) + PAGE).data[ranges[0][0] % PAGE :]
+    buffer = scratch("read", step.size + PAGE).data[ranges[0][0] % PAGE :]
     blob.read([(start, buffer[at : at + length]) for start, at, length in ranges])
-    for segment in step:
+    for segment in step.segments:
         if not _are_whole_and_sound(tiling, tail, segment, buffer):
             _check_each(tiling, tail, segment, buffer)
     return buffer
@@ -60,11 +60,11 @@ def _check_each(tiling: Tiling, tail: Tail, segment: Segment, buffer: memoryview
 
 
 def fetch_compressed(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryview:
-    tiles = [(t, s.at + i * s.spacing) for s in step for i, t in enumerate(s.tiles)]
+    tiles = [(t, s.at + i * s.spacing) for s in step.segments for i, t in enumerate(s.tiles)]
     sizes = [tail.sizes[tile] for tile, _ in tiles]
     if max(sizes) > tiling.tile_bytes + _COMPRESSION_OVERHEAD:
         raise Damage("its index gives a tile an impossible size")
-    packed, buffer = scratch("compressed", sum(sizes)).data, scratch("read", size_of(step)).data
+    packed, buffer = scratch("compressed", sum(sizes)).data, scratch("read", step.size).data
     starts = [tail.offsets[tile] for tile, _ in tiles]
     ranges = merged(zip(starts, accumulate(sizes, initial=0), sizes, strict=False))
     blob.read([(start, packed[at : at + length]) for start, at, length in ranges])
