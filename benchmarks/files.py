@@ -24,7 +24,7 @@ def evict(folder):
 
 
 def warm(folder):
-    """Bring files into the page cache, which some machines empty of whatever has been idle."""
+    """Bring files into the page cache."""
     buffer = bytearray(1 << 20)
     for fd in _each_open(filter(Path.is_file, Path(folder).rglob("*"))):
         while os.readv(fd, [buffer]):

@@ -5,8 +5,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from benchmarks.files import warm
-from benchmarks.loads import time_load
+from benchmarks.loads import time_cached_load
 from benchmarks.measure import Result, in_turn, on_ranks, ratio
 from benchmarks.peers import PEERS
 from benchmarks.saves import time_save
@@ -17,9 +16,8 @@ _ZSHARD = PEERS["zshard"]
 
 
 def _save_and_load(path, workload):
-    load = partial(_ZSHARD.load, path, workload)
     floor = time_save(PEERS["floor"], path, workload)  # how the disk itself takes to growth
-    return time_save(_ZSHARD, path, workload), time_load(workload, load, partial(warm, path)), floor
+    return time_save(_ZSHARD, path, workload), time_cached_load(_ZSHARD, path, workload), floor
 
 
 def _time(folder, name):
@@ -29,7 +27,7 @@ def _time(folder, name):
         contenders = {
             size: partial(_save_and_load, f"{folder}/saved", size) for size in (small, large)
         }
-        rounds = in_turn(contenders, rounds=3)
+        rounds = in_turn(contenders)
         for number, verb in enumerate(("save", "cached load", "save by the floor")):
             growth, text = ratio(
                 *([each[number] for each in rounds[size]] for size in (large, small))

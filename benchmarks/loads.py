@@ -11,6 +11,7 @@ from benchmarks.files import evict, warm
 from benchmarks.measure import NOISY_ROUNDS, in_turn, medians, on_ranks, seconds, speeds
 from benchmarks.peers import PEERS
 from benchmarks.workloads import MODELS, Workload, check
+from tests.support import process_field
 from zshard.geometry.box import Box
 from zshard.storage.posix import cores_per_rank
 
@@ -19,6 +20,7 @@ TARGETS = {
     "cached load, rows to columns": {"DCP": 5, "TensorStore": 2.5, "floor": None},
     "cold load": {"DCP": None, "floor": 0.85},
 }
+_TRIES = 8
 
 
 def time_load(workload, load, before=lambda: None):
@@ -30,14 +32,29 @@ def time_load(workload, load, before=lambda: None):
     return elapsed
 
 
+def time_cached_load(peer, path, workload):
+    """Some machines drop pages from the cache at any time. A load that meets that is redone."""
+    from_disk = torch.tensor(0)
+
+    def load():
+        before = process_field("io", "read_bytes")
+        peer.load(path, workload)
+        from_disk.fill_(process_field("io", "read_bytes") - before)
+
+    for _ in range(_TRIES):
+        elapsed = time_load(workload, load, partial(warm, path))
+        dist.all_reduce(from_disk, dist.ReduceOp.MAX)
+        if from_disk < workload.nbytes / 100:
+            return elapsed
+    raise RuntimeError(f"{path} does not stay in the page cache; free some memory")
+
+
 def _each_load(peer, path, rows, columns):
     """One round of one peer. It leaves the page cache empty, for the next peer's files."""
-    times = [
-        time_load(target, partial(peer.load, path, target), partial(prepare, path))
-        for target, prepare in ((rows, warm), (columns, warm), (rows, evict))
-    ]
+    cached = [time_cached_load(peer, path, target) for target in (rows, columns)]
+    cold = time_load(rows, partial(peer.load, path, rows), partial(evict, path))
     evict(path)
-    return times
+    return *cached, cold
 
 
 def _into_a_state(folder, name):

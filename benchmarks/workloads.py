@@ -108,6 +108,10 @@ class Workload:
             for window, values in _windows(key, box, bits(local).dtype) if filled else ():
                 bits(local)[window.slices] = values
 
+    @property
+    def nbytes(self):
+        return sum(local.nbytes for local in self.locals.values())
+
     def clear(self):
         for local in self.locals.values():
             local.zero_()
