@@ -7,6 +7,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
 
+# Tests start hundreds of processes, which would otherwise each compile zshard again.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/development
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 

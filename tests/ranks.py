@@ -18,12 +18,16 @@ import zshard
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
     [
+        "dask.array",
+        "hypothesis",
+        "ml_dtypes",
         "pytest",
         "torch._dynamo",
         "torch.testing._internal.distributed.fake_pg",
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
+        "zarr",
         "zshard",
     ]
 )
