@@ -11,7 +11,9 @@ from tests.support import ROOT
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--start-method=fork", "--run-path"]  # so that the ranks need not import torch again
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "1", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {**os.environ, **ON_CPU, "PYTHONPATH": str(ROOT / "examples")}
 
 
 @pytest.mark.parametrize(
@@ -26,7 +28,7 @@ def test_example_resumes_exactly(tmp_path, script, flags):
             "--steps=13",
             *flags,
         ]
-        done = subprocess.run(command, env={**os.environ, **ON_CPU}, capture_output=True, text=True)
+        done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert "ZshardWarning" not in done.stderr
         return [line for line in done.stdout.splitlines() if line.startswith("step")]

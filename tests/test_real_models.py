@@ -50,33 +50,25 @@ def save(rank, folder, path):
     zshard.save_sharded(path, sharded(pretrained(folder)))
 
 
-def load(rank, folder, path):
+def load(folder, path):
     model = sharded(on_meta(folder))
     read = bytes_read_by(lambda: zshard.load_sharded(path, model))
     return logits(model), read
 
 
-@pytest.fixture(scope="module")
-def smol():
-    folder = hub_folder(SMOL)
-    return folder, logits(pretrained(folder))
+def load_both(rank, folder, path):
+    return load(folder, path), load(folder, folder)
 
 
 @on_linux
-def test_saved_on_two_ranks_and_loaded_on_three_and_on_one(path, smol):
-    folder, expected = smol
+def test_three_ranks_load_their_parts_of_a_save_by_two_and_of_a_hub_folder(path):
+    expected = logits(pretrained(folder := hub_folder(SMOL)))
     run_ranks(2, save, folder, path)
-    for found, _ in run_ranks(3, load, folder, path):
-        assert torch.equal(found, expected)
-    assert torch.equal(logits(zshard.load_sharded(path, on_meta(folder))), expected)
-
-
-@on_linux
-def test_a_hub_folder_loads_into_a_meta_fsdp2_model_each_rank_reading_its_part(smol):
-    folder, expected = smol
-    for found, read in run_ranks(3, load, folder, folder):
-        assert torch.equal(found, expected)
+    for (from_save, _), (from_hub, read) in run_ranks(3, load_both, folder, path):
+        assert torch.equal(from_save, expected)
+        assert torch.equal(from_hub, expected)
         assert read == pytest.approx(zshard.open(folder).nbytes / 3, rel=0.02)
+    assert torch.equal(logits(zshard.load_sharded(path, on_meta(folder))), expected)
 
 
 @pytest.mark.parametrize(
