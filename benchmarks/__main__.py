@@ -23,7 +23,7 @@ def main():
     parser = argparse.ArgumentParser(description="Run nothing else on the machine meanwhile.")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--folder", help="where to write, on a real disk with 20 GB free")
-    parser.add_argument("--chart", metavar="FILE", help="draw loads and saves, as SVG or PNG")
+    parser.add_argument("--chart", metavar="FILE", help="draw the loads, as SVG or PNG")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
@@ -34,7 +34,7 @@ def main():
                 verdict = f"  [{'met' if result.met else 'MISSED'}: {result.target}]"
                 print(f"{result.what}: {result.figures}{result.target and verdict}", flush=True)
                 results.append(result)
-        if arguments.chart and section in ("loads", "saves"):
+        if arguments.chart and section == "loads":
             chart.draw(results, arguments.chart)
 
 

@@ -1,4 +1,4 @@
-"""The chart in docs/performance.md."""
+"""The chart of loads in docs/performance.md."""
 
 from statistics import median
 
@@ -8,20 +8,19 @@ from matplotlib.figure import Figure
 from benchmarks.loads import TARGETS
 from benchmarks.workloads import MODELS
 
-_PANELS = (*TARGETS, "durable save")
 _COLOURS = {"zshard": "#1f6feb", "zshard, packed": "#1f6feb", "floor": "#d0d7de"}
 
 
 def draw(results, file):
     """A bar for each contender's median, and a line from its fastest round to its slowest."""
     times = {result.what: result.times for result in results if result.times}
-    figure = Figure(figsize=(12, 5), layout="constrained")
+    figure = Figure(figsize=(10, 5), layout="constrained")
     for name, row in zip(
-        MODELS, figure.subplots(len(MODELS), len(_PANELS), sharey=True), strict=True
+        MODELS, figure.subplots(len(MODELS), len(TARGETS), sharey=True), strict=True
     ):
-        for panel, axes in zip(_PANELS, row, strict=True):
+        for panel, axes in zip(TARGETS, row, strict=True):
             axes.set_title(what := f"{name}: {panel}", fontsize=10, loc="left")
-            for peer, rounds in reversed(times.get(what, {}).items()):
+            for peer, rounds in reversed(times[what].items()):
                 axes.barh(peer, median(rounds), color=_COLOURS.get(peer, "#8c959f"))
                 axes.hlines(peer, min(rounds), max(rounds), color="black", linewidth=0.8)
                 axes.text(max(rounds), peer, f" {median(rounds):.2f}", va="center", fontsize=8)

@@ -27,7 +27,7 @@ def _time(folder, name):
         contenders = {
             size: partial(_save_and_load, f"{folder}/saved", size) for size in (small, large)
         }
-        rounds = in_turn(contenders)
+        rounds = in_turn(contenders, rounds=3)
         for number, verb in enumerate(("save", "cached load", "save by the floor")):
             growth, text = ratio(
                 *([each[number] for each in rounds[size]] for size in (large, small))
