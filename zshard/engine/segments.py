@@ -16,7 +16,7 @@ from zshard.storage.store import Range
 
 # Reading over a smaller gap is cheaper than another request.
 _GAP_BYTES = 32 << 10
-_SEGMENTS_KEPT = 80
+_SEGMENTS_KEPT, _TILES_KEPT = 80, 512
 
 Offsets = Sequence[int] | dict[int, int]  # in a chunk, by tile
 
@@ -120,6 +120,8 @@ def steps(tiling: Tiling, box: Box, step_bytes: int) -> Steps:
 @lru_cache(maxsize=512)
 def _remembered(tiling: Tiling, box: Box, step_bytes: int) -> Steps | None:
     """A model repeats its shapes. A thin column's segments, one a row, are too many to keep."""
+    if box.tiles(tiling.tile).volume > _TILES_KEPT:
+        return None
     first = list(itertools.islice(_segments(tiling, box), _SEGMENTS_KEPT + 1))
     return _steps(tiling, box, step_bytes, first) if len(first) <= _SEGMENTS_KEPT else None
 
