@@ -10,6 +10,7 @@ import zarr
 import zshard
 from tests.support import assert_same, files_in, flip_bit, in_shards, noise
 from zshard import CorruptCheckpointError
+from zshard.format.chunk import seal
 
 
 def save(path, seed, **options):
@@ -199,3 +200,12 @@ def test_bytes_after_a_chunk_spoil_no_load_but_verify_reports_them(path):
         file.write(b"\n")
     assert_same(zshard.load_sharded(path), expected)
     assert "model/w" in zshard.open(path).verify().damaged
+
+
+def test_verify_reports_a_tile_size_that_would_mislead_other_readers(path):
+    zshard.save_sharded(path, {"w": noise((64, 1024))})
+    data, index_bytes = (file := path / "w/c.0.0").read_bytes(), 8 * 16 + 4
+    index = np.frombuffer(data[-index_bytes:-4], "<u8").copy()
+    index[1] -= 4
+    file.write_bytes(data[:-index_bytes] + seal(index.tobytes()))
+    assert "wrong size" in zshard.open(path).verify().damaged["w"]

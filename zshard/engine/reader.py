@@ -151,7 +151,7 @@ class StoredArray(Array):
         return Cost(sum(lengths) + tiling.tail_bytes, len(lengths) + 1)
 
     def verify(self, position: Shape) -> None:
-        """Also check what only other Zarr readers use: padding, and each tile's own checksum."""
+        """Also check what only other Zarr readers use: padding, and tiles' sizes and checksums."""
         tiling = chunk.tiling_of(self.record.form, position)
         stored = Box.whole(tiling.stored)
         parts = stored.scale(tiling.tile).split_on_tiles(tiling.tile, WINDOW // tiling.itemsize)
@@ -162,7 +162,10 @@ class StoredArray(Array):
             for box in parts:
                 for step in steps(tiling, box, self.store.step_bytes).steps:
                     self._fetch(blob, tiling, tail, step)
-            numbers = (flat_index(tile, tiling.counts) for tile in stored.points())
+            numbers = [flat_index(tile, tiling.counts) for tile in stored.points()]
+            sealed = tiling.tile_bytes + chunk.CHECKSUM.size
+            if not self.record.form.compression and any(tail.sizes[n] != sealed for n in numbers):
+                raise Damage("its index gives a tile the wrong size")
             end = max(tail.offsets[tile] + tail.sizes[tile] for tile in numbers)
             if blob.size() < (size := end + (0 if self._has_footer_beside else tiling.tail_bytes)):
                 raise Damage("it is cut short")
