@@ -105,3 +105,17 @@ def test_retention_leaves_other_files_and_linked_steps(tmp_path, path):
 def test_bad_numbers(path, call):
     with pytest.raises(zshard.UnsupportedValueError, match="whole number"):
         call(path)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda path: CheckpointManager(path, keep_every=5), "needs keep_last="),
+        (lambda path: CheckpointManager(path).load(stict=False), "load takes no .*'strict'"),
+        (lambda path: CheckpointManager(path).load(storage_options={}), "the manager itself"),
+        (lambda path: CheckpointManager(path).save(1, {}, layuot=""), "save takes no .*'layout'"),
+    ],
+)
+def test_bad_options(path, call, message):
+    with pytest.raises(zshard.UnsupportedValueError, match=message):
+        call(path)

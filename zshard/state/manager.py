@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -27,8 +27,6 @@ from zshard.state.save import Keywords, prepare, save_sharded, save_sharded_asyn
 from zshard.storage import commit
 from zshard.storage.locate import Location, StorageOptions, locate
 
-_SAVE_OPTIONS = set(Keywords._fields) - {"storage_options"}
-
 
 class CheckpointManager:
     """Saves steps to `path/<step>`, finds the latest, and deletes old ones.
@@ -39,7 +37,7 @@ class CheckpointManager:
     Args:
         path: The run's folder, or a URL.
         keep_last: How many steps to keep, up to the one just saved. By default, all.
-        keep_every: Also keep every step that is a multiple of this.
+        keep_every: With `keep_last`, also keep every step that is a multiple of this.
         storage_options: Settings and credentials for an object store.
     """
 
@@ -54,6 +52,10 @@ class CheckpointManager:
         for name, value in (("keep_last", keep_last), ("keep_every", keep_every)):
             if value is not None and not is_count(value, 1):
                 raise UnsupportedValueError(f"{name}= takes a whole number from 1, not {value!r}")
+        if keep_every is not None and keep_last is None:
+            raise UnsupportedValueError(
+                "keep_every= needs keep_last=, since without it every step is kept"
+            )
         self._store = locate(path, storage_options)
         self._storage_options = storage_options
         self._keep_last, self._keep_every = keep_last, keep_every
@@ -95,25 +97,32 @@ class CheckpointManager:
 
     def load(self, state: Any = None, *, step: int | None = None, **options: Any) -> Any:
         """Load a step, by default the latest, as `load_sharded` does, with its options."""
+        keywords = self._keywords("load", load_sharded, options)
         background.settle()
         if step is None and (step := self.latest()) is None:
             raise CheckpointNotFoundError(
                 f"no step has been saved in {self._store.where()}; check latest() before loading"
             )
-        return load_sharded(
-            self.path(step), state, storage_options=self._storage_options, **options
-        )
+        return load_sharded(self.path(step), state, **keywords)
+
+    def _keywords(
+        self, verb: str, function: Callable[..., Any], options: dict[str, Any]
+    ) -> dict[str, Any]:
+        defaults = function.__kwdefaults__ or {}
+        known = defaults.keys() - {"storage_options"}
+        if unknown := options.keys() - known:
+            raise UnsupportedValueError(
+                f"{verb} takes no option {listing(unknown)}{nearest(min(unknown), known)}"
+                + "; give storage_options= to the manager itself" * ("storage_options" in unknown)
+            )
+        return defaults | options | {"storage_options": self._storage_options}
 
     def _prepare(self, step: int, state: Any, snapshot: bool, options: dict[str, Any]) -> Save:
-        if unknown := options.keys() - _SAVE_OPTIONS:
-            raise UnsupportedValueError(
-                f"save takes no option {listing(unknown)}{nearest(min(unknown), _SAVE_OPTIONS)}"
-            )
-        defaults = (save_sharded_async if snapshot else save_sharded).__kwdefaults__ or {}
+        keywords = self._keywords("save", save_sharded_async if snapshot else save_sharded, options)
         return prepare(
             f"{self._store.url}/{step}",
             state,
-            Keywords.among(defaults | options | {"storage_options": self._storage_options}),
+            Keywords.among(keywords),
             snapshot=snapshot,
             check=partial(self.path, step),  # inside the save, so that every rank hears of it
             after_commit=lambda: self._tidy(int(step)),
