@@ -148,3 +148,23 @@ def test_thin_reads_keep_little_memory(tmp_path):
             assert_same(columns[:, column], wide[:, column])
 
     assert peak_memory_of(read) < 80 << 20
+
+
+@on_linux
+def test_reads_of_many_tiny_tiles_keep_little_memory(path):
+    whole, cut = noise((9, 256 * 2001), "uint8"), 256 * 1009
+    zshard.save_sharded(path, {"w": in_shards(whole, [5], [cut])})
+    w = zshard.open(path)["w"]
+
+    def read():
+        for start in range(80):
+            assert_same(w[:5, start:cut], whole[:5, start:cut])
+
+    assert peak_memory_of(read) < 20 << 20
+
+
+def test_numpy_is_refused_a_view_of_storage(path):
+    zshard.save_sharded(path, {"w": np.arange(3)})
+    assert_same(np.asarray(w := zshard.open(path)["w"]), np.arange(3))
+    with pytest.raises(ValueError, match="without a copy"):
+        np.asarray(w, copy=False)

@@ -140,3 +140,11 @@ def test_awkward_lengths_are_exact_and_hardly_larger_on_disk(path, lengths):
     assert_same(zshard.load_sharded(path), {"w": data})
     assert zshard.open(path)["w"].chunks == (lengths,)
     assert sum(file.stat().st_size for file in path.glob("w/c*")) < data.nbytes * 1.01 + 300
+
+
+def test_shardings_are_equal_if_their_axes_and_rules_agree_in_order():
+    mesh, rules = {"a": 2, "b": 3}, {"w": ["a"], "*": ["b"]}
+    sharding = zshard.Sharding(mesh, rules)
+    assert {sharding} == {zshard.Sharding(mesh, {"w": [("a",)], "*": ("b",)})}
+    assert sharding != zshard.Sharding({"b": 3, "a": 2}, rules)
+    assert sharding != zshard.Sharding(mesh, {"*": ["b"], "w": ["a"]})

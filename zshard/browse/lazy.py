@@ -12,6 +12,7 @@ from zshard.browse.display import Shown, View, count, format_bytes, format_shape
 from zshard.browse.indexing import read_index
 from zshard.engine.array import Array
 from zshard.engine.scratch import NDArray
+from zshard.errors import UnsupportedValueError
 from zshard.format import dtypes
 from zshard.format.dtypes import DType
 from zshard.geometry.box import Shape
@@ -63,6 +64,8 @@ class LazyArray(Shown):
         return read_index(self._array, index, self._array.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        if copy is False:
+            raise UnsupportedValueError("a stored array cannot be read without a copy")
         return np.asarray(self[...], dtype)
 
     def __len__(self) -> int:

@@ -88,6 +88,15 @@ class Sharding:
         """The number of ranks in the mesh."""
         return math.prod(self._mesh.values())
 
+    def _in_order(self) -> tuple[Any, ...]:
+        return tuple(self._mesh.items()), tuple(self._cuts.items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sharding) and self._in_order() == other._in_order()
+
+    def __hash__(self) -> int:
+        return hash(self._in_order())
+
     def __repr__(self) -> str:
         return f"Sharding({self._mesh!r}, {self._rules!r})"
 
