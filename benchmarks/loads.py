@@ -1,5 +1,6 @@
 """Loads on 2 ranks into tensors that exist, and in one process into new ones."""
 
+import shutil
 from functools import partial
 
 import torch
@@ -10,9 +11,10 @@ import zshard
 from benchmarks.files import evict, warm
 from benchmarks.measure import NOISY_ROUNDS, in_turn, medians, on_ranks, seconds, speeds
 from benchmarks.peers import PEERS
-from benchmarks.workloads import MODELS, Workload, check
+from benchmarks.workloads import MODELS, Workload, memory_of
+from tests.ranks import run_ranks
 from tests.support import process_field
-from zshard.geometry.box import Box
+from zshard.format.chunk import crc32c
 from zshard.storage.posix import cores_per_rank
 
 TARGETS = {
@@ -75,37 +77,35 @@ def _into_a_state(folder, name):
         yield from speeds(f"{name}: {load}", times, targets)
 
 
-def _into_new_tensors(folder, name):
-    torch.set_num_threads(cores_per_rank())
+def _checksums(tensors):
+    return {key: (t.shape, t.dtype, crc32c(memory_of(t))) for key, t in tensors.items()}
+
+
+def _save_for_one_process(rank, folder, name):
     whole = Workload(name, 0, filled=True).locals
     zshard.save_sharded(f"{folder}/whole", whole)
-    names = list(whole)
-    del whole
-    zshard.reshard(
-        f"{folder}/whole", ours := f"{folder}/zshard", zshard.Sharding({"x": 2}, {"*": ["x"]})
-    )
-    zshard.export(ours, theirs := f"{folder}/safetensors")
+    zshard.reshard(f"{folder}/whole", f"{folder}/zshard", zshard.Sharding({"x": 2}, {"*": ["x"]}))
+    zshard.export(f"{folder}/zshard", f"{folder}/safetensors")
+    shutil.rmtree(f"{folder}/whole")
+    return _checksums(whole)
 
-    def load_and_copy(path):
-        return {key: t.clone() for key, t in load_file(f"{path}/model.safetensors").items()}
 
-    def timed(load, path):
-        warm(path)
-        tensors = {}
-        elapsed = seconds(lambda: tensors.update(load(path)))
-        for key in names:
-            check(key, tensors[key], Box.whole(tensors[key].shape))
-        return elapsed
+def _load_and_copy(path):
+    return {key: t.clone() for key, t in load_file(f"{path}/model.safetensors").items()}
 
-    times = in_turn(
-        {
-            "zshard": partial(timed, zshard.load_sharded, ours),
-            "safetensors": partial(timed, load_and_copy, theirs),
-        },
-        rounds=NOISY_ROUNDS,
-    )
-    yield medians(what := f"{name}: one process, into new tensors", times)
-    yield from speeds(what, times, {"safetensors": 1.5})
+
+def _first_load(rank, load, path):
+    torch.set_num_threads(cores_per_rank())
+    warm(path)
+    tensors = {}
+    return seconds(lambda: tensors.update(load(path))), _checksums(tensors)
+
+
+def _time_in_a_new_process(load, path, expected):
+    """In one process, a peer's tensors would get the huge pages that zshard had asked for."""
+    [(elapsed, found)] = run_ranks(1, _first_load, load, path)
+    assert found == expected, f"{path} loaded wrong"
+    return elapsed
 
 
 def into_a_state(folder):
@@ -113,4 +113,14 @@ def into_a_state(folder):
 
 
 def into_new_tensors(folder):
-    return on_ranks(_into_new_tensors, folder, MODELS, ranks=1)
+    loads = {"zshard": zshard.load_sharded, "safetensors": _load_and_copy}
+    for name in MODELS:
+        [expected] = run_ranks(1, _save_for_one_process, saved := f"{folder}/{name}", name)
+        contenders = {
+            key: partial(_time_in_a_new_process, load, f"{saved}/{key}", expected)
+            for key, load in loads.items()
+        }
+        times = in_turn(contenders, rounds=NOISY_ROUNDS)
+        shutil.rmtree(saved)
+        yield medians(what := f"{name}: one process, into new tensors", times)
+        yield from speeds(what, times, {"safetensors": 1.5})
