@@ -24,20 +24,20 @@ class Result(NamedTuple):
     times: dict | None = None  # each contender's seconds in each round, for the chart
 
 
-def wake_free_memory(nbytes=3 << 30):
+def wake_free_memory(needed=0):
     """Touch and free some memory, for the next contender's page cache and new tensors.
 
     A virtual machine may hand its free pages to the host, after which their first touch costs 15
     times as much. Without this, a contender's time would depend on who ran before it.
     """
     if not dist.is_initialized() or dist.get_rank() == 0:
-        np.empty(nbytes, np.uint8)[::4096] = 1
+        np.empty(max(3 << 30, needed * 5 // 4), np.uint8)[::4096] = 1
 
 
-def seconds(function):
-    """The time until the slowest rank is done."""
+def seconds(function, *, writes=0):
+    """The time until the slowest rank is done. It `writes` that many bytes to the page cache."""
     release_unused_memory()
-    wake_free_memory()
+    wake_free_memory(writes)
     together = dist.barrier if dist.is_initialized() else lambda: None
     together()
     start = time.perf_counter()

@@ -14,6 +14,7 @@ import zshard
 from benchmarks.loads import time_load
 from benchmarks.measure import (
     NOISY_ROUNDS,
+    RANKS,
     Result,
     in_turn,
     medians,
@@ -38,7 +39,7 @@ def _remove(path):
 
 def time_save(peer, path, workload):
     _remove(path)
-    return seconds(partial(peer.save, path, workload))
+    return seconds(partial(peer.save, path, workload), writes=workload.nbytes * RANKS)
 
 
 def _foreground(folder, name):
