@@ -87,11 +87,6 @@ def _checksum(name, box, dtype):
     return checksum
 
 
-def check(name, tensor, box):
-    expected = _checksum(name, box, bits(tensor).dtype)
-    assert tensor.shape == box.size and crc32c(memory_of(tensor)) == expected, f"{name} is wrong"
-
-
 class Workload:
     """One rank's DTensors, split on `dim` where they have it."""
 
@@ -118,4 +113,6 @@ class Workload:
 
     def check(self):
         for key, local in self.locals.items():
-            check(key, local, self.boxes[key])
+            box = self.boxes[key]
+            found = local.shape, crc32c(memory_of(local))
+            assert found == (box.size, _checksum(key, box, bits(local).dtype)), f"{key} is wrong"
