@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -133,24 +134,36 @@ def test_ranks_stay_in_step_when_only_one_has_seen_a_failure(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["1", "3"]
 
 
+def memory_after(save, steps):
+    """In MiB, once all threads have ended: they hold buffers until after the future is done."""
+    start = threading.Thread.start
+    with mock.patch.object(threading.Thread, "start", autospec=True, side_effect=start) as started:
+        futures = [save(step) for step in steps]
+        futures[-1].result()
+    for call in started.call_args_list:
+        call.args[0].join()
+    return process_field("status", "VmRSS") >> 10
+
+
 def save_fifty_times(rank, folder):
-    runs, sizes = zshard.CheckpointManager(folder, keep_last=2), []
+    runs = zshard.CheckpointManager(folder, keep_last=2)
     state = {"w": zshard.Sharded((2, 1 << 21), {(rank, 0): torch.ones(1, 1 << 21)})}
-    for step in range(50):
-        runs.save_async(step, state)
-        sizes.append(process_field("status", "VmRSS") >> 10)
-    runs.wait()
+    save = partial(runs.save_async, state=state)
+    first, last = memory_after(save, [0]), memory_after(save, range(1, 50))
     assert runs.steps() == [48, 49]
-    return (
-        max(sizes[30:]) - max(sizes[:20]),
-        threading.active_count(),
-        len(os.listdir("/proc/self/fd")),
-    )
+    return last - first, threading.active_count(), len(os.listdir("/proc/self/fd"))
 
 
 @on_linux
 def test_memory_levels_off(tmp_path):
     for growth, threads, files in run_ranks(2, save_fifty_times, tmp_path):
-        assert growth < 16  # MiB, where each snapshot is 8
+        assert growth < 8  # the size of one snapshot
         assert threads < 5
         assert files < 40
+
+
+def test_a_state_too_large_to_copy_is_a_memory_error(path):
+    with pytest.raises(MemoryError):
+        zshard.save_sharded_async(path, {"w": torch.ones(1).expand(1 << 24, 1 << 24)})
+    zshard.save_sharded_async(path, {"w": torch.ones(1)}).result()
+    assert_same(zshard.load_sharded(path), {"w": torch.ones(1)})

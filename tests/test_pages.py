@@ -1,4 +1,6 @@
-"""Huge pages are asked for only where a load's own new tensors lie."""
+"""Buffers go back to the kernel, and huge pages are asked for only in zshard's own memory."""
+
+import os
 
 import pytest
 import torch
@@ -50,3 +52,13 @@ def test_a_fresh_optimizers_moments_are_advised(path, advice):
     zshard.save_sharded(path, {"model": model, "optim": trained})
     zshard.load_sharded(path, {"model": model, "optim": torch.optim.Adam(model.parameters())})
     assert advice
+
+
+def test_a_forked_child_cannot_change_its_parents_buffer():
+    buffer = pages.own_pages(MIB)
+    buffer[:] = 1
+    if not (child := os.fork()):
+        buffer[:] = 2
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert (buffer == 1).all()

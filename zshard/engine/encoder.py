@@ -12,7 +12,8 @@ import numpy as np
 from zshard.engine.bands import IN_CACHE_BYTES, Piece, bands, blocks_of, lay_out, steps_of
 from zshard.engine.buffers import Source
 from zshard.engine.graph import Advance
-from zshard.engine.scratch import PAGE, WINDOW, NDArray, scratch, scratch_array
+from zshard.engine.pages import PAGE
+from zshard.engine.scratch import WINDOW, NDArray, scratch, scratch_array
 from zshard.format import chunk
 from zshard.format.chunk import ABSENT, CHECKSUM, Identity, Tail, Tiling, crc32c
 from zshard.format.form import Form
@@ -70,7 +71,7 @@ class Encoder:
 
     def flush(self) -> memoryview:
         pending = self._buffer[self._start : self._end]
-        self._start = self._end = self.position % PAGE  # see `aligned_bytes`
+        self._start = self._end = self.position % PAGE  # see `own_pages`
         return pending.data
 
     def _flush_if_full(self) -> Iterator[memoryview]:

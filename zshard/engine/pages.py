@@ -1,11 +1,17 @@
-"""Huge pages for new tensors, whose first touch is otherwise slower than reading them."""
+"""Memory by the page, and huge pages, without which a first touch is slower than a read."""
 
 import ctypes
 import errno
+import mmap
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE = 4096
 _HUGE_PAGE = 2 << 20
 _GAP = 32 << 10  # headers, rounding and small tensors between two neighbours
 _MADV_HUGEPAGE = 14
@@ -46,3 +52,20 @@ def prefer_huge_pages(allocations: Iterable[Bounds]) -> None:
     for page in seams:
         if _madvise(page, _HUGE_PAGE, _MADV_COLLAPSE) and ctypes.get_errno() == errno.ENOMEM:
             return  # the kernel has none to spare, and each search for one is slow
+
+
+def own_pages(size: int) -> NDArray[np.uint8]:
+    """Bytes that start on a page, and go back to the kernel when they are dropped.
+
+    NumPy's do neither. They start 16 bytes into a page, and on AMD Zen the kernel copies five times
+    slower when the destination is 1 to 31 bytes further into its page than the source. And malloc
+    keeps what a thread has freed in that thread's arena, so memory would grow with each save.
+    """
+    try:
+        memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes: {error.strerror}") from None
+    if _are_allowed():
+        with suppress(OSError):
+            memory.madvise(_MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from zshard.engine.pages import own_pages
 from zshard.geometry.box import Shape
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
 
 # The most tensor data that one step of a task holds. It bounds every buffer in the engine.
 WINDOW = 8 << 20
-PAGE = 4096
 
 
 class _Buffers(threading.local):
@@ -36,22 +36,11 @@ def own_scratch() -> Iterator[None]:
         _buffers.depth -= 1
 
 
-def aligned_bytes(size: int) -> NDArray:
-    """Uninitialised bytes that start on a page.
-
-    NumPy's start 16 bytes into one, and on AMD Zen the kernel copies five times slower when the
-    destination is 1 to 31 bytes further into its page than the source.
-    """
-    raw = np.empty(size + PAGE, np.uint8)
-    skip = -raw.__array_interface__["data"][0] % PAGE
-    return raw[skip : skip + size]
-
-
 def scratch(name: str, size: int) -> NDArray:
     """At least `size` bytes, valid until this thread next asks for the same name."""
     buffer = _buffers.kept.get(key := (_buffers.depth, name))
     if buffer is None or len(buffer) < size:
-        buffer = _buffers.kept[key] = aligned_bytes(max(size, WINDOW + (WINDOW >> 2)))
+        buffer = _buffers.kept[key] = own_pages(max(size, WINDOW + (WINDOW >> 2)))
     return buffer
 
 

@@ -6,7 +6,8 @@ from functools import lru_cache
 from itertools import accumulate
 from struct import Struct
 
-from zshard.engine.scratch import PAGE, scratch
+from zshard.engine.pages import PAGE
+from zshard.engine.scratch import scratch
 from zshard.engine.segments import Segment, Step, merged
 from zshard.format import chunk
 from zshard.format.chunk import CHECKSUM, Damage, Tail, Tiling, crc32c
@@ -17,7 +18,7 @@ _COMPRESSION_OVERHEAD = 1024  # far more than Blosc's header and a checksum
 
 def fetch_plain(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryview:
     ranges = step.reads(tiling, tail.offsets)
-    # As far into a page as the source: see `aligned_bytes`.
+    # As far into a page as the source: see `own_pages`.
     buffer = scratch("read", step.size + PAGE).data[ranges[0][0] % PAGE :]
     blob.read([(start, buffer[at : at + length]) for start, at, length in ranges])
     for segment in step.segments:

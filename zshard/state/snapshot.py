@@ -12,7 +12,8 @@ import numpy as np
 from zshard.engine.buffers import HostBuffer, Source
 from zshard.engine.graph import Advance, Job, batched, run
 from zshard.engine.held import Held, Placed
-from zshard.engine.scratch import WINDOW, NDArray, aligned_bytes
+from zshard.engine.pages import own_pages
+from zshard.engine.scratch import WINDOW, NDArray
 from zshard.geometry.box import Box, Shape
 from zshard.state.capture import held_in
 from zshard.storage.posix import cores_per_rank
@@ -37,7 +38,7 @@ class Snapshots:
         sizes = [_padded(held, piece) for held, *_ in views.values() for piece in held.pieces]
         if self._memory is None or len(self._memory) < sum(sizes):
             self._memory = None  # freed first, so that there are never two
-            self._memory = aligned_bytes(sum(sizes))
+            self._memory = own_pages(sum(sizes))
         starts = itertools.accumulate(sizes, initial=0)
         copies: list[_Copy] = []
         for aliases in views.values():
