@@ -1,10 +1,11 @@
 """A loopback proxy that delays each HTTP request, and spoils some."""
 
 import random
+import re
 import socket
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 _ERROR = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
@@ -12,10 +13,20 @@ _ERROR = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: 
 FAULTS = ("refused", "lost", "cut in the head", "cut in the body")
 
 
+def at_random(rate):
+    dice = random.Random(0)
+    return lambda request: dice.choice(FAULTS) if dice.random() < rate else None
+
+
+def at_first(*faults):
+    """These faults in turn, for each request. An upload that starts again counts as the same."""
+    left = defaultdict(lambda: iter(faults))
+    return lambda request: next(left[re.sub(r"uploadId=[^& ]*", "", request)], None)
+
+
 class Proxy:
-    def __init__(self, upstream, latency=0.03, fault_rate=0.0):
-        self._upstream, self._latency, self.fault_rate = upstream, latency, fault_rate
-        self._random = random.Random(0)
+    def __init__(self, upstream, latency=0.03, spoil=lambda request: None):
+        self._upstream, self._latency, self._spoil = upstream, latency, spoil
         self._server = socket.create_server(("127.0.0.1", 0), backlog=256)
         self.port = self._server.getsockname()[1]
         self.faults = Counter()
@@ -51,12 +62,10 @@ class Proxy:
     def _requests(self, client, server, exchange):
         while data := client.recv(1 << 18):
             if exchange["answered"]:
-                spoil = self._random.random() < self.fault_rate
-                exchange.update(
-                    answered=False, fault=self._random.choice(FAULTS) if spoil else None
-                )
+                request = data[:500].partition(b"\r\n")[0].decode(errors="replace")
+                exchange.update(answered=False, fault=self._spoil(request))
                 self.faults[exchange["fault"]] += 1
-                self.requests.append(data[:300].partition(b"\r\n")[0].decode(errors="replace"))
+                self.requests.append(request)
                 time.sleep(self._latency)
                 if exchange["fault"] == "refused":
                     return client.sendall(_ERROR)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import obstore
+from dask.utils import parse_timedelta
 from obstore import exceptions
 
 from zshard.errors import StorageError, UnsupportedValueError, ZshardError
@@ -22,6 +23,7 @@ T = TypeVar("T")
 _ATTEMPTS = 6
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 allows 10,000, and a size is only an estimate
+_RETRIES = re.compile(r" in (\S+), after (\d+) retries, max_retries: (\d+), retry_timeout: (\S+)")
 _NOT_SECRET = re.compile(
     r"region|endpoint|allow_|skip_|timeout|virtual_|container|bucket|account_name"
 )
@@ -30,6 +32,14 @@ _NOT_SECRET = re.compile(
 def _is_panic(error: BaseException) -> bool:
     """obstore panics on a malformed endpoint or header, and its class cannot be imported."""
     return type(error).__name__ == "PanicException"
+
+
+def _used_up_retries(reason: str) -> bool:
+    """obstore reports its retries also when it stops early, at a reply that was cut off."""
+    if not (report := _RETRIES.search(reason.replace("µs", "us"))):
+        return False
+    elapsed, retries, most, timeout = report.groups()
+    return int(retries) >= int(most) or parse_timedelta(elapsed) > parse_timedelta(timeout)
 
 
 class ObjectStore(Store):
@@ -96,8 +106,8 @@ class ObjectStore(Store):
                 if "416 Range" in reason or "Wanted range" in reason:
                     failure = EOFError()
                     break
-                answered = re.search(r"after \d+ retries|status code: 4", reason)
-                retry = isinstance(error, exceptions.GenericError | OSError) and not answered
+                final = "status code: 4" in reason or _used_up_retries(reason)
+                retry = isinstance(error, exceptions.GenericError | OSError) and not final
             failure = StorageError(f"cannot {doing} {self.where(key)}: {reason}")
             if not retry:
                 break
