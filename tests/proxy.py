@@ -8,9 +8,22 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-_ERROR = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 # "refused" never reaches the server. "lost" does its work, and then reports an error.
 FAULTS = ("refused", "lost", "cut in the head", "cut in the body")
+# Other ways to refuse, by S3's error code.
+STATUS = {
+    "RequestTimeout": 400,
+    "InvalidPart": 400,
+    "AccessDenied": 403,
+    "OperationAborted": 409,
+    "ConditionalRequestConflict": 409,
+}
+
+
+def _refusal(code):
+    body = f"<Error><Code>{code}</Code></Error>" if code in STATUS else ""
+    head = f"HTTP/1.1 {STATUS.get(code, 503)} Error\r\nContent-Length: {len(body)}"
+    return f"{head}\r\nConnection: close\r\n\r\n{body}".encode()
 
 
 def at_random(rate):
@@ -67,8 +80,8 @@ class Proxy:
                 self.faults[exchange["fault"]] += 1
                 self.requests.append(request)
                 time.sleep(self._latency)
-                if exchange["fault"] == "refused":
-                    return client.sendall(_ERROR)
+                if exchange["fault"] in ("refused", *STATUS):
+                    return _refuse(client, exchange["fault"])
             server.sendall(data)
         return None
 
@@ -79,9 +92,15 @@ class Proxy:
             if fault := exchange["fault"]:
                 head = bytes(data).find(b"\r\n\r\n") + 4
                 cut = head // 2 if fault == "cut in the head" else (head + len(data)) // 2
-                return client.sendall(_ERROR if fault == "lost" else data[:cut])
+                return client.sendall(_refusal(fault) if fault == "lost" else data[:cut])
             client.sendall(data)
         return None
+
+
+def _refuse(client, code):
+    client.sendall(_refusal(code))
+    while client.recv(1 << 18):  # closing on unread data would reset the connection
+        pass
 
 
 def _close(end):

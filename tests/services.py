@@ -8,6 +8,7 @@ import sys
 import time
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -49,6 +50,17 @@ def s3_options(port):
         "access_key_id": KEY,
         "secret_access_key": SECRET,
     }
+
+
+def impatient_s3_options(port, times=10, seconds=60):
+    """For a client that hardly waits between its retries."""
+    wait = timedelta(seconds=0.01)
+    retries = {
+        "max_retries": times,
+        "retry_timeout": timedelta(seconds=seconds),
+        "backoff": {"init_backoff": wait, "max_backoff": 2 * wait, "base": 2},
+    }
+    return {**s3_options(port), "retry_config": retries}
 
 
 @contextmanager

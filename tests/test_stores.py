@@ -5,7 +5,6 @@ import multiprocessing
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ import zarr
 import zshard
 import zshard.dcp
 from tests import services
-from tests.proxy import FAULTS, Proxy, at_first, at_random
+from tests.proxy import FAULTS, Proxy, at_random
 from tests.ranks import run_ranks
 from tests.support import Place, assert_same, files_in, in_shards, noise
 from zshard import CheckpointExistsError, CorruptCheckpointError, StorageError
@@ -26,17 +25,6 @@ from zshard.storage.read_ahead import ReadAhead
 from zshard.storage.store import read_bytes
 
 layouts = pytest.mark.parametrize("layout", ["plain", "packed"])
-
-
-def retrying(port, times=10, seconds=60):
-    """The options for a client that hardly waits between its retries."""
-    wait = timedelta(seconds=0.01)
-    retries = {
-        "max_retries": times,
-        "retry_timeout": timedelta(seconds=seconds),
-        "backoff": {"init_backoff": wait, "max_backoff": 2 * wait, "base": 2},
-    }
-    return {**services.s3_options(port), "retry_config": retries}
 
 
 def sample():
@@ -251,34 +239,6 @@ def test_saves_and_loads_stay_right_on_a_slow_and_faulty_network(s3, s3_port, la
     assert {key.partition("/")[0] for key in s3.files()} == {"2"}
 
 
-@pytest.mark.parametrize("second", FAULTS)
-@pytest.mark.parametrize("first", FAULTS)
-def test_every_request_outlasts_two_faults_in_a_row(s3, s3_port, first, second):
-    large = noise((9, 1 << 18)).tobytes()
-    with Proxy(s3_port, latency=0, spoil=at_first(first, second)) as proxy:
-        store = Place(s3.url, retrying(proxy.port)).store
-        store.create("created", b"once")
-        store.put("small", b"0123456789")
-        store.put("large", large)
-        with closing(store.open("small")) as blob:
-            assert (blob.size(), read_bytes(blob, 2, 3)) == (10, b"234")
-        assert store.get("created", 99) == b"once"
-        assert sorted(store.files()) == store.entries()[1] == ["created", "large", "small"]
-        store.delete(["created", "small"])
-    assert any("partNumber" in request for request in proxy.requests)
-    assert (s3.files(), s3.store.get("large", len(large)) == large) == (["large"], True)
-
-
-@pytest.mark.parametrize("limit", [{"times": 2}, {"times": 1000, "seconds": 0.5}])
-def test_retries_end_at_the_limit_in_the_options(s3, s3_port, limit):
-    with (
-        Proxy(s3_port, latency=0.2, spoil=lambda request: "refused") as proxy,
-        pytest.raises(StorageError, match="503"),
-    ):
-        Place(s3.url, retrying(proxy.port, **limit)).put("a", b"")
-    assert len(proxy.requests) <= 3
-
-
 @layouts
 def test_a_small_chunk_comes_with_its_footer_in_one_request(s3, s3_port, layout):
     # The last chunk of "short" has tiles that lie wholly outside the array, and are not stored.
@@ -314,7 +274,7 @@ def test_secrets_appear_nowhere(s3, s3_port, caplog):
             (Place(s3.url, {**s3.options, "access_key_id": services.KEY + "x"}), "403|Access"),
             (Place(s3.url, {**s3.options, "access_key_id": "a\nb"}), "cannot"),
             (Place("s3://no-such-bucket/x", s3.options), "bucket"),
-            (Place(s3.url, retrying(broken.port, times=1)), "cannot"),
+            (Place(s3.url, services.impatient_s3_options(broken.port, times=1)), "cannot"),
             (Place(s3.url, {**s3.options, "secrett": services.SECRET}), "secrett"),
             (
                 Place(f"s3://{services.KEY}:{services.SECRET}@bucket/x", s3.options),

@@ -34,7 +34,7 @@ from zshard.storage.store import Store
 def _open(store: Store, key: str = "") -> Any:
     zarr_dtypes.register()
     if isinstance(store, ObjectStore):
-        client, path = store.for_zarr(key)
+        client, path = store.client_and_path(key)
         return zarr.open(zarr.storage.ObjectStore(client, read_only=True), mode="r", path=path)
     return zarr.open(zarr.storage.LocalStore(store.url, read_only=True), mode="r", path=key)
 
@@ -74,19 +74,26 @@ class _ZarrArray(Array):
 
     def _read(self, position: Shape, box: Box, out: NDArray) -> None:
         with _blaming(self.store, self._key):
-            if self._array is None:
-                self._array = _open(self.store, self._key)
-            data = np.asarray(self._array[box.shift(self.grid.box(position).offset).slices])
+            data = self.store.retrying(partial(self._fetch, position, box))
         out[...] = HostBuffer(data, self.dtype).fetch(Box.whole(box.size))
+
+    def _fetch(self, position: Shape, box: Box) -> NDArray:
+        if self._array is None:
+            self._array = _open(self.store, self._key)
+        return np.asarray(self._array[box.shift(self.grid.box(position).offset).slices])
+
+
+def _root_and_members(store: Store) -> tuple[Any, list[tuple[str, Any]]]:
+    root = _open(store)
+    if isinstance(root, zarr.Array):
+        return root, [("", root)]
+    return root, list(root.members(max_depth=None))
 
 
 def read_group(store: Store) -> Contents:
     with _blaming(store, ""), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Object at .* is not recognized")
-        root = _open(store)
-        members = (
-            [("", root)] if isinstance(root, zarr.Array) else list(root.members(max_depth=None))
-        )
+        root, members = store.retrying(partial(_root_and_members, store))
     arrays = {
         key: node
         for key, node in sorted(members, key=lambda pair: pair[0])

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import obstore
-from dask.utils import parse_timedelta
 from obstore import exceptions
 
 from zshard.errors import StorageError, UnsupportedValueError, ZshardError
 from zshard.storage.clients import client_for, forget_clients
 from zshard.storage.read_ahead import ReadAhead
+from zshard.storage.retries import with_retries
 from zshard.storage.store import Blob, Producer, Range, Store, Write, read_bytes
 
 T = TypeVar("T")
 
-_ATTEMPTS = 6
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 allows 10,000, and a size is only an estimate
-_RETRIES = re.compile(r" in (\S+), after (\d+) retries, max_retries: (\d+), retry_timeout: (\S+)")
+# obstore reports these as an object that exists, but they say nothing of that.
+_CONFLICT = re.compile("OperationAborted|ConditionalRequestConflict")
 _NOT_SECRET = re.compile(
     r"region|endpoint|allow_|skip_|timeout|virtual_|container|bucket|account_name"
 )
@@ -32,14 +31,6 @@ _NOT_SECRET = re.compile(
 def _is_panic(error: BaseException) -> bool:
     """obstore panics on a malformed endpoint or header, and its class cannot be imported."""
     return type(error).__name__ == "PanicException"
-
-
-def _used_up_retries(reason: str) -> bool:
-    """obstore reports its retries also when it stops early, at a reply that was cut off."""
-    if not (report := _RETRIES.search(reason.replace("µs", "us"))):
-        return False
-    elapsed, retries, most, timeout = report.groups()
-    return int(retries) >= int(most) or parse_timedelta(elapsed) > parse_timedelta(timeout)
 
 
 class ObjectStore(Store):
@@ -82,40 +73,34 @@ class ObjectStore(Store):
                 text = text.replace(value.strip() or value, "***")
         return text
 
+    def retrying(self, work: Callable[[], T]) -> T:
+        return with_retries(work, self._options.get("retry_config"))
+
     def _call(self, doing: str, key: str, request: Callable[[Any, str], T]) -> T:
-        """Make a request. obstore retries error replies; this also retries cut-off ones."""
-        for attempt in range(_ATTEMPTS):
-            try:
-                return request(client_for(self._bucket, self._options), self._path(key))
-            except ZshardError:
+        try:
+            return self.retrying(lambda: request(*self.client_and_path(key)))
+        except ZshardError:
+            raise
+        except BaseException as error:
+            if not isinstance(error, exceptions.BaseError | OSError) and not _is_panic(error):
                 raise
-            except (FileNotFoundError, exceptions.NotFoundError) as error:
-                reason = self.without_secrets(error)
-                failure: Exception = FileNotFoundError(self.where(key))
-                if doing == "read" and "NoSuchBucket" not in reason:
-                    break
-                retry = "NoSuchUpload" in reason
-            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-                failure = FileExistsError(self.where(key))
-                break
-            except BaseException as error:
-                if not isinstance(error, exceptions.BaseError | OSError) and not _is_panic(error):
-                    raise
-                reason = self.without_secrets(error)
-                forget_clients()
-                if "416 Range" in reason or "Wanted range" in reason:
-                    failure = EOFError()
-                    break
-                final = "status code: 4" in reason or _used_up_retries(reason)
-                retry = isinstance(error, exceptions.GenericError | OSError) and not final
-            failure = StorageError(f"cannot {doing} {self.where(key)}: {reason}")
-            if not retry:
-                break
-            time.sleep(0.05 * 2**attempt)
+            failure = self._translated(error, doing, key)
         raise failure  # outside the handler, so that it carries no original with secrets in it
 
-    def for_zarr(self, key: str) -> tuple[Any, str]:
-        """The obstore client, and a key's path in it."""
+    def _translated(self, error: BaseException, doing: str, key: str) -> Exception:
+        reason = self.without_secrets(error)
+        absent = isinstance(error, FileNotFoundError | exceptions.NotFoundError)
+        if doing == "read" and absent and "NoSuchBucket" not in reason:
+            return FileNotFoundError(self.where(key))
+        taken = isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError)
+        if doing == "create" and taken and not _CONFLICT.search(reason):
+            return FileExistsError(self.where(key))
+        if "416 Range" in reason or "Wanted range" in reason:
+            return EOFError()
+        forget_clients()
+        return StorageError(f"cannot {doing} {self.where(key)}: {reason}")
+
+    def client_and_path(self, key: str) -> tuple[Any, str]:
         return client_for(self._bucket, self._options), self._path(key)
 
     def open(self, key: str) -> Blob:

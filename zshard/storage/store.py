@@ -5,9 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from zshard.errors import CorruptCheckpointError
+
+T = TypeVar("T")
 
 # Makes an object's bytes piece by piece. A piece is valid until the next is asked for, and a
 # store that retries calls it again from the start.
@@ -112,6 +114,10 @@ class Store(ABC):
         except FileNotFoundError:
             return False
         return True
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """The result of `work`, which starts again after a passing fault of this store."""
+        return work()
 
     def without_secrets(self, error: BaseException) -> str:
         """The text of an error from a library that used this store."""
