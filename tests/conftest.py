@@ -48,10 +48,8 @@ def place(request, tmp_path):
 @pytest.fixture(scope="session")
 def client(tmp_path_factory):
     names = ["trainer10", "trainer2", "trainer1"]
-    with services.dask_cluster(tmp_path_factory.mktemp("cluster"), names, "--no-nanny") as (
-        client,
-        _,
-    ):
+    flags = ["--no-nanny", "--memory-limit=0"]  # with a limit, idle workers keep polling their size
+    with services.dask_cluster(tmp_path_factory.mktemp("cluster"), names, *flags) as (client, _):
         yield client
 
 

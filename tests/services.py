@@ -9,6 +9,7 @@ import time
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,12 @@ from tests.support import ROOT
 
 BUCKET = "checkpoints"
 KEY, SECRET = "test-access-key", "test-secret-0123456789"
+# Dask watches itself for its dashboard, which costs each idle process up to a tenth of a core.
+_WITHOUT_DIAGNOSTICS = {
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "10s",
+}
 
 
 def free_port():
@@ -91,8 +98,9 @@ def dask_cluster(folder, names, *flags):
     port, dask = free_port(), [sys.executable, "-m", "dask"]
     address, log = f"tcp://127.0.0.1:{port}", Path(folder) / "cluster.log"
     loopback = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+    start = partial(running, log=log, cwd=ROOT, env={**os.environ, **_WITHOUT_DIAGNOSTICS})
     with ExitStack() as stack:
-        stack.enter_context(running([*dask, "scheduler", f"--port={port}", *loopback], log))
+        stack.enter_context(start([*dask, "scheduler", f"--port={port}", *loopback]))
         common = [
             *dask,
             "worker",
@@ -101,10 +109,7 @@ def dask_cluster(folder, names, *flags):
             f"--local-directory={folder}",
             *loopback,
         ]
-        workers = [
-            stack.enter_context(running([*common, f"--name={n}", *flags], log, cwd=ROOT))
-            for n in names
-        ]
+        workers = [stack.enter_context(start([*common, f"--name={n}", *flags])) for n in names]
         client = stack.enter_context(Client(address, timeout=120, set_as_default=False))
         client.wait_for_workers(len(names), timeout=120)
         yield client, workers
