@@ -10,7 +10,7 @@ demo: .venv/runtime
 # Tests start hundreds of processes, which would otherwise each compile zshard again.
 test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/development
-	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

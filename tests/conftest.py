@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 
@@ -18,6 +19,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports torch and transformers, which the garbage collector need never scan."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_itemcollected(item):
+    """Tests that use the shared cluster run in one process, so that it starts once."""
+    if "client" in item.fixturenames or "where" in item.fixturenames:
+        item.add_marker(pytest.mark.xdist_group("cluster"))
 
 
 @pytest.fixture
