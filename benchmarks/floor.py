@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.workloads import memory_of
-from zshard.format.chunk import crc32c
+from zshard.spec.chunk import crc32c
 from zshard.storage.posix import start_writeback, sync_folder
 
 _STEP = 1 << 20

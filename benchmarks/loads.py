@@ -14,7 +14,7 @@ from benchmarks.peers import PEERS
 from benchmarks.workloads import MODELS, Workload, memory_of
 from tests.ranks import run_ranks
 from tests.support import process_field
-from zshard.format.chunk import crc32c
+from zshard.spec.chunk import crc32c
 from zshard.storage.posix import cores_per_rank
 
 TARGETS = {

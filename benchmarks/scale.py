@@ -23,17 +23,17 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import zshard
 from benchmarks.measure import Result, medians, seconds, speeds
 from tests.ranks import context
-from zshard.engine.graph import ignore
-from zshard.engine.output import Options, Output, encode_attrs, new_save_id
-from zshard.format import values
-from zshard.format.selection import Selection
-from zshard.state.capture import capture
-from zshard.state.orders import Orders
-from zshard.state.outline import Outline
-from zshard.state.protocol import agree
-from zshard.state.share import Share
-from zshard.state.store_team import StoreTeam
+from zshard.coordination.store_coordinator import StoreCoordinator
+from zshard.engine.scheduler import ignore
+from zshard.formats.native.output import Options, Output, encode_attrs, new_save_id
+from zshard.saving.capture import capture
+from zshard.saving.global_plan import GlobalPlan
+from zshard.saving.local_plan import LocalPlan
+from zshard.saving.protocol import agree
+from zshard.saving.rank_writer import RankWriter
+from zshard.spec import values
 from zshard.storage.locate import locate
+from zshard.tree.selection import Selection
 
 RANKS, TENSORS = 1024, 1000
 MEMBERS = list(range(RANKS))
@@ -45,14 +45,14 @@ def _generators(rank):
 
 
 def _team(store, rank):
-    return StoreTeam(store, MEMBERS, rank, 600, "")
+    return StoreCoordinator(store, MEMBERS, rank, 600, "")
 
 
 def _plan_with_zshard(state):
     """Returns what a save needs in order to start writing, and the time that it took."""
     store, save_id, planned = dist.HashStore(), new_save_id(), {}
     # On one mesh, every rank sends the same outline.
-    outline = Outline(capture(state, Selection(), _team(store, 1)), MEMBERS).text
+    outline = LocalPlan(capture(state, Selection(), _team(store, 1)), MEMBERS).text
     for team in (_team(store, rank) for rank in MEMBERS[1:]):
         team.gather([outline, []])
         team._round += 1  # the broadcast between the two gathers
@@ -61,10 +61,12 @@ def _plan_with_zshard(state):
     def plan():
         team = _team(store, 0)
         tree = capture(state, Selection(), team)
-        mine = Outline(tree, MEMBERS)
+        mine = LocalPlan(tree, MEMBERS)
         plan = agree(team, mine, [], save_id, None)
-        orders = Orders(*team.broadcast(Orders.of(plan, save_id, "", "", Options(layout="packed"))))
-        Share(orders, mine.find, 0, 0)
+        orders = GlobalPlan(
+            *team.broadcast(GlobalPlan.of(plan, save_id, "", "", Options(layout="packed")))
+        )
+        RankWriter(orders, mine.find, 0, 0)
         planned.update(plan=plan, orders=orders, outline=mine, tree=tree)
 
     return planned, seconds(plan)
@@ -79,8 +81,10 @@ def _write_as_every_rank(path, plan, orders, outline, tree):
         for held in tree["model"].values():
             (piece,) = held.pieces
             held.pieces = [piece._replace(box=piece.box.along(0, rank, 1))]
-        own = Outline(capture({"rng": _generators(rank)}, Selection(), _team(None, rank)), MEMBERS)
-        share = Share(
+        own = LocalPlan(
+            capture({"rng": _generators(rank)}, Selection(), _team(None, rank)), MEMBERS
+        )
+        share = RankWriter(
             orders, lambda node, own=own: own.find(node) or outline.find(node), rank, rank
         )
         packs += share.write(output.destination, ignore)

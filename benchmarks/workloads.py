@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-from zshard.format.chunk import crc32c
 from zshard.geometry.box import Box
+from zshard.spec.chunk import crc32c
 
 
 def llama(layers, hidden, ffn, kv, vocabulary):

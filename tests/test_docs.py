@@ -89,7 +89,7 @@ def test_templates_parse_and_references_exist(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     for file in re.findall(r"`(\w+/\w+\.py)`", text):
         assert (ROOT / "zshard" / file).exists() or (ROOT / file).exists(), file
-    tests = "".join(file.read_text() for file in (ROOT / "tests").glob("test_*.py"))
+    tests = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
     assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
 
 

@@ -24,14 +24,14 @@ from zshard.errors import (
 )
 from zshard.geometry.sharded import Sharded
 from zshard.geometry.sharding import Fused, Sharding
+from zshard.handlers.markers import Merged, PerRank
 from zshard.jobs.diff import Difference, DiffReport, diff
 from zshard.jobs.export import export
 from zshard.jobs.reshard import reshard
 from zshard.jobs.scatter import scatter
-from zshard.state.load import load_sharded
-from zshard.state.manager import CheckpointManager
-from zshard.state.markers import Merged, PerRank
-from zshard.state.save import save_sharded, save_sharded_async
+from zshard.loading.load import load_sharded
+from zshard.runs.manager import CheckpointManager
+from zshard.saving.save import save_sharded, save_sharded_async
 
 __version__ = "0.1.0"
 
@@ -72,7 +72,7 @@ __all__ = [
 
 def register_zarr_dtypes() -> None:
     """Teach zarr-python bfloat16 and the float8 types. From 3.4.1 it finds them by itself."""
-    from zshard.format import zarr_dtypes
+    from zshard.spec import zarr_dtypes
 
     zarr_dtypes.register()
 

@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from zshard.browse.display import Shown, View, count, fold, format_bytes, format_shape, summary
+from zshard.browse.display import Display, Shown, count, fold, format_bytes, format_shape, summary
 from zshard.browse.lazy import LazyArray
 from zshard.browse.plan import Plan
-from zshard.browse.progress import Progress
 from zshard.browse.verify import VerifyReport, verify
-from zshard.engine.array import Array
-from zshard.engine.contents import Contents, LargeValue, RankValues, arrays_in, located_arrays
+from zshard.engine.array import Array, arrays_in, located_arrays
+from zshard.engine.progress import Progress
 from zshard.errors import UnknownNameError, nearest
-from zshard.format import tree as trees
-from zshard.format.selection import Rename, Select, Selection
+from zshard.formats.contents import Contents, LargeValue, RankValues
+from zshard.formats.detect import open_contents
 from zshard.geometry.sharding import Sharding
-from zshard.pytorch.optional import revive
-from zshard.sources.detect import open_contents
+from zshard.handlers.optional import revive
 from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.tree import trees
+from zshard.tree.selection import Rename, Select, Selection
 
 if TYPE_CHECKING:
     import zarr
@@ -118,7 +118,7 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
         found = ((trees.name_of(path), leaf) for path, leaf in trees.leaves(self._contents.tree))
         return {name: leaf for name, leaf in found if not isinstance(leaf, Array)}
 
-    def _view(self, folded: bool = True) -> View:
+    def _display(self, folded: bool = True) -> Display:
         kinds = {name: (a.shape, a.dtype, a.grid.counts) for name, a in self._arrays.items()}
         rows = []
         for label, names in (fold(kinds) if folded else {name: [name] for name in kinds}).items():
@@ -139,7 +139,9 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
         facts += [(name, summary(value)) for name, value in shown[:_FACTS_SHOWN]]
         if hidden := len(values) - len(shown[:_FACTS_SHOWN]):
             facts.append(("…", f"and {count(hidden, 'more value')}"))
-        return View(self.path, facts, ["name", "tensors", "shape", "dtype", "chunks", "size"], rows)
+        return Display(
+            self.path, facts, ["name", "tensors", "shape", "dtype", "chunks", "size"], rows
+        )
 
 
 def _lazy_tree(tree: Any, base: trees.Path) -> Any:

@@ -81,7 +81,7 @@ def _span(numbers: Sequence[str]) -> str:
 
 
 @dataclass
-class View:
+class Display:
     title: str
     facts: Sequence[tuple[str, object]] = ()
     header: Sequence[str] = ()
@@ -132,10 +132,10 @@ class Shown(ABC):
     """Something with a view, in a notebook and at a prompt."""
 
     @abstractmethod
-    def _view(self) -> View: ...
+    def _display(self) -> Display: ...
 
     def _repr_html_(self) -> str:
-        return self._view().html()
+        return self._display().html()
 
     def __repr__(self) -> str:
-        return self._view().text(most=20)
+        return self._display().text(most=20)

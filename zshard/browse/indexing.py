@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from zshard.engine import planner
-from zshard.engine.array import Array, Read
-from zshard.engine.buffers import HostBuffer, Sink
+from zshard.engine.array import Array
+from zshard.engine.buffers import Fill, HostBuffer, Sink
 from zshard.engine.planner import Request
 from zshard.engine.results import new_array
 from zshard.engine.scratch import NDArray, scratch_array
-from zshard.format.dtypes import DType
 from zshard.geometry.box import Box
+from zshard.spec.dtypes import DType
 
 _GAP_BYTES = 256 << 10  # a longer run of unwanted rows is worth a new request
 
@@ -106,12 +106,12 @@ class _Picker:
     def __init__(self, out: NDArray, wanted: list[Wanted]) -> None:
         self._out, self._wanted = out, [np.asarray(indices) for indices in wanted]
 
-    def fill(self, box: Box, read: Read) -> None:
+    def fill(self, box: Box, write: Fill) -> None:
         edges = zip(self._wanted, box.offset, box.stop, strict=True)
         places = [slice(*np.searchsorted(indices, (start, stop))) for indices, start, stop in edges]
         picks = [
             w[place] - at for w, place, at in zip(self._wanted, places, box.offset, strict=True)
         ]
         if all(map(len, picks)):
-            read(data := scratch_array("pick", box.size, self._out.dtype))
+            write(data := scratch_array("pick", box.size, self._out.dtype))
             self._out[tuple(places)] = data[np.ix_(*picks)]

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zshard.browse.display import Shown, View, count, format_bytes, format_shape
+from zshard.browse.display import Display, Shown, count, format_bytes, format_shape
 from zshard.browse.indexing import read_index
-from zshard.engine.array import Array
+from zshard.engine.array import Array, ArrayHandle
 from zshard.engine.scratch import NDArray
 from zshard.errors import UnsupportedValueError
-from zshard.format import dtypes
-from zshard.format.dtypes import DType
 from zshard.geometry.box import Shape
+from zshard.spec import dtypes
+from zshard.spec.dtypes import DType
 
 if TYPE_CHECKING:
     import dask.array
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _DASK_BLOCK_BYTES = 128 << 20
 
 
-class LazyArray(Shown):
+class LazyArray(Shown, ArrayHandle):
     """One tensor of a checkpoint. Indexing it reads just that part, and gives NumPy.
 
     It has a `name`, and `shape`, `ndim`, `size` and `nbytes` as a NumPy array does.
@@ -93,7 +93,7 @@ class LazyArray(Shown):
 
         return draw(self.name, self._array.grid, None, ax)
 
-    def _view(self) -> View:
+    def _display(self) -> Display:
         grid = self._array.grid
         edges = " × ".join(_summary(sizes) for sizes in self.chunks)
         facts = [
@@ -102,7 +102,7 @@ class LazyArray(Shown):
             ("size", format_bytes(self.nbytes)),
             ("chunks", count(grid.size, "chunk") + (f" of {edges}" if grid.size and edges else "")),
         ]
-        return View(self.name, facts)
+        return Display(self.name, facts)
 
     def __repr__(self) -> str:
         return f"<LazyArray {self.name!r} {self._array.dtype.name} {self.shape}>"

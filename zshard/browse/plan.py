@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from zshard.browse.display import Shown, View, count, fold, format_bytes, format_shape
+from zshard.browse.display import Display, Shown, count, fold, format_bytes, format_shape
 from zshard.engine.planner import cost_of
 from zshard.engine.views import ShardedTree, ShardView
 from zshard.errors import UnknownNameError, nearest
@@ -47,7 +47,7 @@ class Plan(Shown):
         self._readings: dict[str, Reading] = {}
         for name, array in self._arrays.items():
             layout = self._assignment.layouts[name]
-            if (key := (array.likeness, layout)) not in known:
+            if (key := (array.read_signature, layout)) not in known:
                 known[key] = self._reading(name)
             self._readings[name] = distinct[array, layout] = known[key]
         self.bytes_needed, self.bytes_read, self.requests = _total(list(distinct.values()))
@@ -70,7 +70,7 @@ class Plan(Shown):
                 targets.setdefault(piece.box, []).append(rank)
         return draw(name, self._arrays[name].grid, targets, ax)
 
-    def _view(self) -> View:
+    def _display(self) -> Display:
         sharding = self._assignment.sharding
         rules, rows = sharding.rules, []
         first = next(iter(self._coordinates.values()))
@@ -90,4 +90,4 @@ class Plan(Shown):
         if len(self._coordinates) < sharding.world_size:
             ranks = f"rank {next(iter(self._coordinates))}"
         header = ["name", "tensors", "rule", "shape → first shard", "needed", "read"]
-        return View(f"Plan for {ranks}", facts, header, rows)
+        return Display(f"Plan for {ranks}", facts, header, rows)

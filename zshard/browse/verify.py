@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from zshard.browse.display import Shown, View, count, format_bytes
-from zshard.browse.progress import Progress, reporting
+from zshard.browse.display import Display, Shown, count, format_bytes
 from zshard.engine.array import Array
-from zshard.engine.contents import Contents, LargeValue, RankValues
-from zshard.engine.graph import Advance, Job, batched, run
+from zshard.engine.progress import Progress, reporting
+from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import CorruptCheckpointError, StorageError, UnsupportedValueError
-from zshard.format import keys, limits
-from zshard.format import tree as trees
-from zshard.format.values import Unreadable
+from zshard.formats.contents import Contents, LargeValue, RankValues
 from zshard.geometry.box import Shape
+from zshard.spec import keys, limits
+from zshard.spec.values import Unreadable
 from zshard.storage.store import Store
+from zshard.tree import trees
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,12 +43,12 @@ class VerifyReport(Shown):
     def __bool__(self) -> bool:
         return self.ok
 
-    def _view(self) -> View:
+    def _display(self) -> Display:
         facts = [("read", format_bytes(self.bytes_checked))]
         if self.unchecked:
             facts.append(("unchecked", f"{count(len(self.unchecked), 'name')} with no checksums"))
         title = "No damage found" if self.ok else f"Damaged: {len(self.damaged):,}"
-        return View(title, facts, ["name", "damage"], list(self.damaged.items()))
+        return Display(title, facts, ["name", "damage"], list(self.damaged.items()))
 
 
 def verify(contents: Contents, client: Any, progress: Progress) -> VerifyReport:
@@ -61,12 +61,12 @@ def verify(contents: Contents, client: Any, progress: Progress) -> VerifyReport:
     _gather(contents.tree, (), names, damaged, unchecked)
     arrays, store = list(names), contents.store
     chunks = [(n, array, at) for n, array in enumerate(arrays) for at in array.grid.positions()]
-    jobs: list[Job[Any]] = [
-        Job(partial(_check_chunks, batch), sum(map(_nbytes, batch)))
+    jobs: list[Work[Any]] = [
+        Work(partial(_check_chunks, batch), sum(map(_nbytes, batch)))
         for batch in batched(chunks, _nbytes, store.task_bytes)
     ]
     for files in batched(contents.metadata().items(), lambda _: 0, store.task_bytes):
-        jobs.append(Job(partial(_check_metadata, store, files), 0))
+        jobs.append(Work(partial(_check_metadata, store, files), 0))
     total = sum(array.nbytes for array in arrays)
     with reporting(progress, "verify", total) as advance:
         findings = run("verify", jobs, threads=store.read_threads, client=client, advance=advance)

@@ -12,14 +12,14 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from zshard.engine.array import Array
-from zshard.engine.reader import StoredArray
 from zshard.engine.tiles import check_whole
 from zshard.errors import UnsupportedValueError, listing
-from zshard.format import chunk, keys, zarr_dtypes
-from zshard.format.hierarchy import GROUP
-from zshard.format.tree import Path
+from zshard.formats.native.array import StoredArray
 from zshard.geometry.box import Shape
+from zshard.spec import chunk, keys, zarr_dtypes
+from zshard.spec.hierarchy import GROUP
 from zshard.storage.store import read_bytes
+from zshard.tree.trees import Path
 
 
 def to_group(arrays: dict[str, tuple[Path, Array]]) -> zarr.Group:
@@ -28,7 +28,7 @@ def to_group(arrays: dict[str, tuple[Path, Array]]) -> zarr.Group:
         raise UnsupportedValueError(
             "to_zarr() serves zshard checkpoints; import this one with reshard"
         )
-    uneven = [name for name, (path, _) in arrays.items() if not stored[path].record.form.regular]
+    uneven = [name for name, (path, _) in arrays.items() if not stored[path].entry.spec.regular]
     if uneven and not zarr.config.get("array.rectilinear_chunks", False):
         raise UnsupportedValueError(
             f"zarr {zarr.__version__} cannot read the rectilinear grids of {listing(uneven)}. That "
@@ -51,7 +51,7 @@ class _View(Store):
         super().__init__(read_only=True)
         self._arrays = arrays
         nodes = {group: GROUP for folder in arrays for group in keys.ancestors(folder)}
-        nodes |= {folder: array.record.form.zarr_metadata for folder, array in arrays.items()}
+        nodes |= {folder: array.entry.spec.zarr_metadata for folder, array in arrays.items()}
         self._metadata = {f"{folder}/{keys.METADATA}": data for folder, data in nodes.items()}
         self._metadata[keys.METADATA] = GROUP
 
@@ -71,7 +71,7 @@ class _View(Store):
         if (found := self._chunk(key)) is None:
             return None
         array, position = found
-        tiling = chunk.tiling_of(array.record.form, position)
+        tiling = chunk.tiling_of(array.entry.spec, position)
         with ExitStack() as held:
             # A missing or foreign chunk raises here, where zarr would return the fill value.
             blob, blame = array.open_chunk(position, held)

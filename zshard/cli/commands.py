@@ -8,12 +8,12 @@ from argparse import Namespace
 from typing import Any, NamedTuple
 
 import zshard
-from zshard.browse.display import View, summary
+from zshard.browse.display import Display, summary
 from zshard.cli.sharding_file import read_sharding
 
 
 class Outcome(NamedTuple):
-    view: View
+    view: Display
     json: Any
     clean: bool = True
 
@@ -63,7 +63,7 @@ def _described(checkpoint: zshard.Checkpoint, folded: bool = True) -> Outcome:
         "tensors": tensors,
         "values": checkpoint._values(),
     }
-    return Outcome(checkpoint._view(folded), report)
+    return Outcome(checkpoint._display(folded), report)
 
 
 def inspect(args: Namespace) -> Outcome:
@@ -75,13 +75,13 @@ def verify(args: Namespace) -> Outcome:
         report = _open(args).verify(client=args.client, progress=args.progress)
     except zshard.CorruptCheckpointError as error:
         report = zshard.VerifyReport({"(metadata)": str(error)}, [], 0)
-    return Outcome(report._view(), {"ok": report.ok, **dataclasses.asdict(report)}, report.ok)
+    return Outcome(report._display(), {"ok": report.ok, **dataclasses.asdict(report)}, report.ok)
 
 
 def diff(args: Namespace) -> Outcome:
     report = zshard.diff(args.path, args.other, **_job(args))
     return Outcome(
-        report._view(), {"equal": report.equal, **dataclasses.asdict(report)}, report.equal
+        report._display(), {"equal": report.equal, **dataclasses.asdict(report)}, report.equal
     )
 
 
@@ -90,7 +90,7 @@ def plan(args: Namespace) -> Outcome:
         read_sharding(args.sharding), **_given(args, "rank", "select", "rename")
     )
     fields = ("bytes_needed", "bytes_read", "requests", "rules")
-    return Outcome(made._view(), {field: getattr(made, field) for field in fields})
+    return Outcome(made._display(), {field: getattr(made, field) for field in fields})
 
 
 def reshard(args: Namespace) -> Outcome:
@@ -108,4 +108,4 @@ def export(args: Namespace) -> Outcome:
 
 def _written(checkpoint: zshard.Checkpoint) -> Outcome:
     view, report, _ = _described(checkpoint)
-    return Outcome(View(f"Wrote {view.title}", view.facts[:2]), report)
+    return Outcome(Display(f"Wrote {view.title}", view.facts[:2]), report)

@@ -21,21 +21,21 @@ from torch.futures import Future
 
 from zshard.dcp._located import Located
 from zshard.engine.array import Array
-from zshard.engine.contents import for_rank, warn_of_borrowing
 from zshard.engine.views import ShardView
 from zshard.errors import MismatchError
-from zshard.format import tree as trees
-from zshard.format.selection import Selection
-from zshard.format.tree import Path
+from zshard.formats.contents import for_rank, warn_of_borrowing
+from zshard.formats.detect import open_contents
 from zshard.geometry.box import Box
-from zshard.geometry.layout import Piece, Shard
-from zshard.pytorch.allocation import torch_dtype
-from zshard.pytorch.optimizers import GROUP_INDEX
-from zshard.pytorch.tensors import is_dtensor
-from zshard.sources.detect import open_contents
-from zshard.state.reads import Reads, read_now
-from zshard.state.team import process_place
+from zshard.geometry.layout import Shard, ShardPiece
+from zshard.handlers.process_group import process_place
+from zshard.handlers.reads import Reads, read_now
+from zshard.handlers.torch.allocation import torch_dtype
+from zshard.handlers.torch.optimizers import GROUP_INDEX
+from zshard.handlers.torch.tensors import is_dtensor
 from zshard.storage.locate import Location, StorageOptions
+from zshard.tree import trees
+from zshard.tree.selection import Selection
+from zshard.tree.trees import Path
 
 
 class _Setting(NamedTuple):
@@ -118,7 +118,7 @@ class Reader(Located, StorageReader):
                 planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
             elif fqn not in direct:
                 box = Box(tuple(item.storage_offsets), tuple(item.lengths))
-                part = ShardView(leaf, Shard(box.size, (Piece(box, (0,) * len(box.size)),)))
+                part = ShardView(leaf, Shard(box.size, (ShardPiece(box, (0,) * len(box.size)),)))
                 resolved.append((item, planner.resolve_tensor(item)))
                 _fill(reads, fqn, leaf if box.size == leaf.shape else part, resolved[-1][1])
         if conflicts := reads.conflicts():

@@ -13,24 +13,25 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from zshard.coordination.coordinator import Coordinator
 from zshard.dcp._located import Located
-from zshard.engine.graph import ignore
-from zshard.engine.held import Held
-from zshard.engine.output import Options, Output, encode_attrs, new_save_id
+from zshard.engine.scheduler import ignore
 from zshard.errors import ShardingError, UnsupportedValueError
-from zshard.format import dtypes, limits, manifest, values
-from zshard.format import tree as trees
-from zshard.format.selection import Selection
-from zshard.format.values import Encoded
+from zshard.formats.native.output import Options, Output, encode_attrs, new_save_id
 from zshard.geometry.box import Box
-from zshard.state import leaves
-from zshard.state.assign import Planner
-from zshard.state.capture import capture
-from zshard.state.merge import Aside, Claim, Tensor
-from zshard.state.orders import Orders, packs_from_json, packs_to_json
-from zshard.state.share import Share
-from zshard.state.team import Team, process_place
+from zshard.handlers import leaves
+from zshard.handlers.process_group import process_place
+from zshard.handlers.shards import LocalShards
+from zshard.saving.assign import Planner
+from zshard.saving.capture import capture
+from zshard.saving.global_plan import GlobalPlan, packs_from_json, packs_to_json
+from zshard.saving.merge import Claim, Sidecar, Tensor
+from zshard.saving.rank_writer import RankWriter
+from zshard.spec import dtypes, limits, manifest, values
+from zshard.spec.values import Encoded
 from zshard.storage.locate import Location, StorageOptions
+from zshard.tree import trees
+from zshard.tree.selection import Selection
 
 # DCP never tells a writer that its save failed, so the next save to that path cleans up.
 _unfinished: dict[str, tuple[Output, Any]] = {}
@@ -79,11 +80,11 @@ class Writer(Located, StorageWriter):
             _unfinished.pop(url)[0].abort()
         output = Output(self._store, save_id, plan.catalog, self._options, on_cluster=False)
         _unfinished[url] = output, plan.tree
-        orders = Orders.of(plan, save_id, output.ticket, url, self._options)
+        orders = GlobalPlan.of(plan, save_id, output.ticket, url, self._options)
         return [dataclasses.replace(each, storage_data=orders) for each in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        orders: Orders = plan.storage_data
+        orders: GlobalPlan = plan.storage_data
         nodes = _resolve(plan, planner)
         # Values were planned unseen, as large ones. The small ones go back, for the manifest.
         small = {
@@ -92,7 +93,7 @@ class Writer(Located, StorageWriter):
             if isinstance(nodes.get(fqn), Encoded)
             and len(values.canonical(nodes[fqn].json)) <= limits.INLINE_VALUE_BYTES
         }
-        share = Share(orders, nodes.get, self._rank, self._rank)
+        share = RankWriter(orders, nodes.get, self._rank, self._rank)
         packs = share.write(orders.destination(self._store), ignore)
         aside = len(small) < sum(
             fqn in nodes or n in small for n, (fqn, _) in enumerate(orders.asides)
@@ -143,7 +144,7 @@ def _merge(plans: list[SavePlan]) -> Any:
         for item in plan.items:
             fqn, data = item.index.fqn, item.tensor_data
             if data is None:
-                nodes[fqn] = Aside(fqn, (rank,), shared=True)
+                nodes[fqn] = Sidecar(fqn, (rank,), shared=True)
                 continue
             dtype = dtypes.named(str(data.properties.dtype).removeprefix("torch."))
             claim = Claim(
@@ -161,7 +162,7 @@ def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
         if isinstance(data, io.BytesIO):
             # The planner pickled this value a moment ago, in this process.
             value = torch.load(io.BytesIO(data.getvalue()), weights_only=False)
-            nodes[fqn] = capture({fqn: value}, Selection(), Team([0]))[fqn]
+            nodes[fqn] = capture({fqn: value}, Selection(), Coordinator([0]))[fqn]
             continue
         box, local = _box(item), leaves.hold(fqn, data)
         if local.shape != box.size and (box.volume or data.numel()):
@@ -171,6 +172,6 @@ def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
             )
         assert item.tensor_data is not None
         shape = tuple(item.tensor_data.size)
-        held = nodes.setdefault(fqn, Held(shape, local.dtype, "torch", [], fqn))
+        held = nodes.setdefault(fqn, LocalShards(shape, local.dtype, "torch", [], fqn))
         held.pieces += [piece._replace(box=box) for piece in local.pieces]
     return nodes

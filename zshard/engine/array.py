@@ -8,16 +8,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
 from zshard.errors import CorruptCheckpointError
-from zshard.format.chunk import Damage
-from zshard.format.dtypes import DType
-from zshard.format.manifest import Framework
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
+from zshard.spec.chunk import Damage
+from zshard.spec.dtypes import DType
+from zshard.spec.manifest import Framework
 from zshard.storage.store import Store
+from zshard.tree import trees
+from zshard.tree.trees import Path
 
 # Fills an array of the carrier dtype, of any strides.
 Read = Callable[[NDArray], None]
@@ -56,7 +58,7 @@ class Array(ABC):
         return secrets.token_hex(16)
 
     @property
-    def likeness(self) -> Hashable:
+    def read_signature(self) -> Hashable:
         """Equal for arrays that divide into the same parts, at the same cost."""
         return self
 
@@ -121,3 +123,19 @@ class blaming:
             f"{error if isinstance(error, Damage) else reason}. If the checkpoint was being "
             "replaced, open it again; otherwise restore the file, or load the rest with select="
         ) from None
+
+
+def arrays_in(tree: Any) -> dict[str, Array]:
+    """A tree's arrays by name. Tied names give the same object."""
+    return {name: array for name, (_, array) in located_arrays(tree).items()}
+
+
+def located_arrays(tree: Any) -> dict[str, tuple[Path, Array]]:
+    found = [(path, leaf) for path, leaf in trees.leaves(tree) if isinstance(leaf, Array)]
+    return dict(zip(trees.unique_names(path for path, _ in found), found, strict=True))
+
+
+class ArrayHandle:
+    """An object that users hold in place of a stored array. A save streams from its `_array`."""
+
+    _array: Array

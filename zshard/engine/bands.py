@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
-from zshard.format.chunk import Tiling, tiling_of
-from zshard.format.form import Form
 from zshard.geometry.box import Box, Shape, flat_index, row_major_strides
+from zshard.spec.array_spec import ArraySpec
+from zshard.spec.chunk import Tiling, tiling_of
 
 IN_CACHE_BYTES = 1 << 20
 
@@ -31,8 +31,8 @@ class Band(NamedTuple):
 
 
 @lru_cache(maxsize=64)  # a model repeats its shapes
-def bands(form: Form, position: Shape) -> list[Band]:
-    tiling, chunk = tiling_of(form, position), form.grid.box(position)
+def bands(spec: ArraySpec, position: Shape) -> list[Band]:
+    tiling, chunk = tiling_of(spec, position), spec.grid.box(position)
 
     def band(tiles: Box) -> Band:
         boxes = tiles.scale(tiling.tile).shift(chunk.offset).split(WINDOW // tiling.itemsize)

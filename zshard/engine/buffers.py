@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,10 +10,12 @@ import numpy as np
 from fastcrc import crc64
 from numpy.lib.array_utils import byte_bounds
 
-from zshard.engine.array import Read
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
-from zshard.format.dtypes import DType
 from zshard.geometry.box import Box, Shape
+from zshard.spec.dtypes import DType
+
+# Writes all of an array of the carrier dtype, of any strides.
+Fill = Callable[[NDArray], None]
 
 
 class Source(Protocol):
@@ -22,8 +24,8 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
-    def fill(self, box: Box, read: Read) -> None:
-        """Have `read` write a box of at most one window, as the carrier dtype."""
+    def fill(self, box: Box, write: Fill) -> None:
+        """Have `write` write a box of at most one window, as the carrier dtype."""
 
 
 class Buffer(Source, Sink, Protocol):
@@ -64,12 +66,12 @@ class HostBuffer:
         data = self.view(box)
         return data.astype(self._dtype.numpy).view(self._dtype.carrier) if self._swapped else data
 
-    def fill(self, box: Box, read: Read) -> None:
+    def fill(self, box: Box, write: Fill) -> None:
         if self._swapped:
-            read(native := scratch_array("swap", box.size, self._dtype.carrier))
+            write(native := scratch_array("swap", box.size, self._dtype.carrier))
             self._array[box.slices] = native.view(self._dtype.numpy)
         else:
-            read(self.view(box))
+            write(self.view(box))
 
     def fingerprint(self, box: Box) -> str:
         checksum = 0

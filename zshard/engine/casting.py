@@ -4,8 +4,8 @@ import numpy as np
 
 from zshard.engine.scratch import NDArray
 from zshard.errors import MismatchError
-from zshard.format.dtypes import EXTENSION_FLOATS, DType
 from zshard.geometry.box import Box
+from zshard.spec.dtypes import EXTENSION_FLOATS, DType
 
 _ELEMENTS = 1 << 17  # small enough for the temporaries to stay in cache
 

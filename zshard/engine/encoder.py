@@ -11,38 +11,38 @@ import numpy as np
 
 from zshard.engine.bands import IN_CACHE_BYTES, Piece, bands, blocks_of, lay_out, steps_of
 from zshard.engine.buffers import Source
-from zshard.engine.graph import Advance
 from zshard.engine.pages import PAGE
+from zshard.engine.scheduler import Advance
 from zshard.engine.scratch import WINDOW, NDArray, scratch, scratch_array
-from zshard.format import chunk
-from zshard.format.chunk import ABSENT, CHECKSUM, Identity, Tail, Tiling, crc32c
-from zshard.format.form import Form
-from zshard.format.manifest import Record
 from zshard.geometry.box import Box, Shape, flat_index
+from zshard.spec import chunk
+from zshard.spec.array_spec import ArraySpec
+from zshard.spec.chunk import ABSENT, CHECKSUM, Identity, Tail, Tiling, crc32c
+from zshard.spec.manifest import ArrayEntry
 
 _Written = tuple[int, list[int]]  # a tile's stored size, and its running checksums
 
 
 @lru_cache(maxsize=1024)
-def _box_of(form: Form, position: Shape) -> Box:
-    return form.grid.box(position)
+def _box_of(spec: ArraySpec, position: Shape) -> Box:
+    return spec.grid.box(position)
 
 
 class ChunkWrite(NamedTuple):
     """A chunk to write. Its source is addressed in the array's coordinates."""
 
-    record: Record
+    entry: ArrayEntry
     position: Shape
     source: Source
 
     @property
     def nbytes(self) -> int:
-        form = self.record.form
-        return _box_of(form, self.position).volume * form.dtype.itemsize
+        spec = self.entry.spec
+        return _box_of(spec, self.position).volume * spec.dtype.itemsize
 
     @property
     def number(self) -> int:
-        return self.record.first + flat_index(self.position, self.record.form.grid.counts)
+        return self.entry.first + flat_index(self.position, self.entry.spec.grid.counts)
 
 
 class Encoder:
@@ -80,15 +80,15 @@ class Encoder:
 
     def tiles(self, item: ChunkWrite) -> Generator[memoryview, None, bytes]:
         """Yield a chunk's tiles as the buffer fills, and return its tail."""
-        form = item.record.form
-        tiling = chunk.tiling_of(form, item.position)
+        spec = item.entry.spec
+        tiling = chunk.tiling_of(spec, item.position)
         offsets, sizes = [ABSENT] * tiling.tiles, [ABSENT] * tiling.tiles
         sums, offset = [0] * (tiling.tiles * tiling.blocks), 0
         fetch = partial(_fetch_padded, item, self._advance)
-        for band in bands(form, item.position):
+        for band in bands(spec, item.position):
             pieces = map(fetch, band.pieces)
-            if form.compression:
-                written = self._compressed_band(pieces, band.counts, tiling, form)
+            if spec.compression:
+                written = self._compressed_band(pieces, band.counts, tiling, spec)
             elif tiling.tile_bytes > WINDOW:
                 written = [(yield from self._large_tile(pieces, tiling))]
             else:
@@ -98,7 +98,7 @@ class Encoder:
                 sums[number * tiling.blocks : (number + 1) * tiling.blocks] = running
                 offset += size
             yield from self._flush_if_full()
-        identity = Identity(self._save_id, item.record.scope, item.number)
+        identity = Identity(self._save_id, item.entry.scope, item.number)
         return chunk.encode_tail(tiling, identity, Tail(offsets, sizes, sums))
 
     def _plain_band(
@@ -141,9 +141,9 @@ class Encoder:
         return done + CHECKSUM.size, [*running, checksum] if done % tiling.block else running
 
     def _compressed_band(
-        self, pieces: Iterator[NDArray], counts: Shape, tiling: Tiling, form: Form
+        self, pieces: Iterator[NDArray], counts: Shape, tiling: Tiling, spec: ArraySpec
     ) -> list[_Written]:
-        assert form.compression is not None
+        assert spec.compression is not None
         size, at = tiling.tile_bytes, 0
         space = scratch("tiles", size * math.prod(counts))
         for piece in pieces:
@@ -154,8 +154,8 @@ class Encoder:
             at += piece.nbytes
         written = []
         for start in range(0, at, size):
-            tile = space[start : start + size].view(form.dtype.carrier)
-            self.append(sealed := chunk.seal(chunk.compress(tile, form.compression)))
+            tile = space[start : start + size].view(spec.dtype.carrier)
+            self.append(sealed := chunk.seal(chunk.compress(tile, spec.compression)))
             written.append((len(sealed), list(CHECKSUM.unpack(sealed[-CHECKSUM.size :]))))
         return written
 
@@ -165,7 +165,7 @@ def _fetch_padded(item: ChunkWrite, advance: Advance, piece: Piece) -> NDArray:
     if piece.held.size == piece.size:
         data = item.source.fetch(piece.held)
     else:
-        data = scratch_array("padded", piece.size, item.record.form.dtype.carrier)
+        data = scratch_array("padded", piece.size, item.entry.spec.dtype.carrier)
         data[...] = np.zeros((), data.dtype)
         if piece.held.volume:
             data[Box.whole(piece.held.size).slices] = item.source.fetch(piece.held)

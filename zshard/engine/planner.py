@@ -13,10 +13,10 @@ from typing import NamedTuple
 from zshard.engine.array import Array, Cost, Read
 from zshard.engine.buffers import HostBuffer, Sink
 from zshard.engine.casting import cast
-from zshard.engine.graph import Advance, Job, batched, ignore, run
+from zshard.engine.scheduler import Advance, Work, batched, ignore, run
 from zshard.engine.scratch import WINDOW, NDArray, own_scratch, scratch_array
-from zshard.format.dtypes import DType
 from zshard.geometry.box import Box, Shape
+from zshard.spec.dtypes import DType
 
 # This many parts are opened before the first is read, so that the storage works ahead of us.
 _OPEN_AT_ONCE = 16
@@ -50,7 +50,7 @@ def _plan(requests: Iterable[Request]) -> Iterator[_Planned]:
     known: dict[Hashable, list[_Piece]] = {}  # a model has few distinct shapes
     for request in requests:
         array, box, _, start, _ = request
-        if (pieces := known.get(key := (array.likeness, box, start))) is None:
+        if (pieces := known.get(key := (array.read_signature, box, start))) is None:
             pieces = known[key] = [
                 _Piece(position, within, out.shift(start), within.volume * array.dtype.itemsize)
                 for position, within, out in array.parts(box)
@@ -72,7 +72,7 @@ def read(requests: Sequence[Request], advance: Advance = ignore) -> None:
     if stores := {request.array.store for request in requests}:
         most = min(store.task_bytes for store in stores)
         jobs = [
-            Job(partial(_execute, batch), sum(piece.nbytes for _, piece in batch))
+            Work(partial(_execute, batch), sum(piece.nbytes for _, piece in batch))
             for batch in batched(_plan(requests), lambda planned: planned[1].nbytes, most)
         ]
         run("read", jobs, threads=max(store.read_threads for store in stores), advance=advance)

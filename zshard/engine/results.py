@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from zshard.engine.scratch import NDArray
-from zshard.format.dtypes import DType
 from zshard.geometry.box import Shape
+from zshard.spec.dtypes import DType
 
 
 def new_array(shape: Shape, dtype: DType) -> NDArray:

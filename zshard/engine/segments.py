@@ -10,8 +10,8 @@ from operator import itemgetter, mul
 from typing import Any, NamedTuple
 
 from zshard.engine.scratch import WINDOW
-from zshard.format.chunk import CHECKSUM, Tiling
 from zshard.geometry.box import Box, Shape, flat_index, row_major_strides
+from zshard.spec.chunk import CHECKSUM, Tiling
 from zshard.storage.store import Range
 
 # Reading over a smaller gap is cheaper than another request.

@@ -9,8 +9,8 @@ from struct import Struct
 from zshard.engine.pages import PAGE
 from zshard.engine.scratch import scratch
 from zshard.engine.segments import Segment, Step, merged
-from zshard.format import chunk
-from zshard.format.chunk import CHECKSUM, Damage, Tail, Tiling, crc32c
+from zshard.spec import chunk
+from zshard.spec.chunk import CHECKSUM, Damage, Tail, Tiling, crc32c
 from zshard.storage.store import Blob
 
 _COMPRESSION_OVERHEAD = 1024  # far more than Blosc's header and a checksum

@@ -6,13 +6,12 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from zshard.engine.array import Array, Cost, Part, Read
-from zshard.engine.contents import located_arrays
-from zshard.format import tree as trees
+from zshard.engine.array import Array, Cost, Part, Read, located_arrays
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
 from zshard.geometry.layout import Shard
 from zshard.geometry.sharding import Assignment, Sharding
+from zshard.tree import trees
 
 
 class ShardView(Array):
@@ -24,8 +23,8 @@ class ShardView(Array):
         self._array, self._shard = array, shard
 
     @property
-    def likeness(self) -> Hashable:
-        return self._array.likeness, self._shard
+    def read_signature(self) -> Hashable:
+        return self._array.read_signature, self._shard
 
     def parts(self, box: Box) -> Iterator[Part]:
         for piece in self._shard.pieces:

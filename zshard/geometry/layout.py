@@ -23,7 +23,7 @@ class Cut(NamedTuple):
     parts: int | Shape = 1
 
 
-class Piece(NamedTuple):
+class ShardPiece(NamedTuple):
     """A box of the global tensor, and where it starts in a rank's local tensor."""
 
     box: Box
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 class Shard(NamedTuple):
     shape: Shape
-    pieces: tuple[Piece, ...]
+    pieces: tuple[ShardPiece, ...]
 
     @staticmethod
     def whole(shape: Shape) -> Shard:
@@ -66,7 +66,7 @@ def _shard(layout: Layout, shape: Shape, coordinate: Shape) -> Shard:
     ]
     placed = [list(zip(spans, _running_starts(spans), strict=False)) for spans in dims]
     pieces = tuple(
-        Piece(
+        ShardPiece(
             Box(tuple(span[0] for span, _ in corner), tuple(span[1] for span, _ in corner)),
             tuple(local for _, local in corner),
         )
@@ -111,7 +111,7 @@ def _parts(cut: Cut, length: int) -> list[Span]:
 
 
 def _chunk(span: Span, count: int, index: int) -> Span:
-    """Piece `index` of `count` by torch.chunk's rule: equal pieces, then a short one, then none."""
+    """Part `index` of `count` by torch.chunk's rule: equal parts, then a short one, then none."""
     start, length = span
     step = -(-length // count)
     skipped = min(index * step, length)

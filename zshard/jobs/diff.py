@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from zshard.browse.display import Shown, View, count, format_shape, summary
-from zshard.browse.progress import Progress, reporting
+from zshard.browse.display import Display, Shown, count, format_shape, summary
 from zshard.engine.array import Array
 from zshard.engine.compare import Gap, comparison_boxes, gap_in
-from zshard.engine.contents import RankValues
-from zshard.engine.graph import Advance, Job, batched, run
+from zshard.engine.progress import Progress, reporting
+from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import UnsupportedValueError
-from zshard.format import tree as trees
-from zshard.format import values
-from zshard.format.selection import Rename, Select, Selection
+from zshard.formats.contents import RankValues
+from zshard.formats.detect import open_contents
 from zshard.geometry.box import Box
-from zshard.sources.detect import open_contents
+from zshard.spec import values
 from zshard.storage.locate import Location, StorageOptions, locate, locate_second
+from zshard.tree import trees
+from zshard.tree.selection import Rename, Select, Selection
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class DiffReport(Shown):
     def __bool__(self) -> bool:
         raise UnsupportedValueError("a diff's truth would be ambiguous; test its .equal")
 
-    def _view(self) -> View:
+    def _display(self) -> Display:
         def number(value: float | None) -> str:
             return "" if value is None else f"{value:.3g}"
 
@@ -79,7 +79,7 @@ class DiffReport(Shown):
         rows += [[name, "only in the second", "", ""] for name in self.only_in_second]
         rows += [[name, d.detail, number(d.max_abs), number(d.relative)] for name, d in ordered]
         title = "Equal" if self.equal else count(len(rows), "difference")
-        return View(
+        return Display(
             title,
             [("identical", f"{len(self.same):,}")],
             ["name", "difference", "max abs", "relative"],
@@ -126,7 +126,7 @@ def diff(
         for box in comparison_boxes(a, b, Box.whole(a.shape))
     ]
     jobs = [
-        Job(partial(_compare, batch), sum(map(_nbytes, batch)))
+        Work(partial(_compare, batch), sum(map(_nbytes, batch)))
         for batch in batched(windows, _nbytes, ours.store.task_bytes)
     ]
     with reporting(progress, "diff", sum(job.nbytes for job in jobs)) as advance:

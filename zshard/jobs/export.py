@@ -10,12 +10,10 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from zshard.browse.progress import Progress, reporting
-from zshard.engine.array import Array
-from zshard.engine.contents import Contents, arrays_in, for_rank, warn_of_borrowing
-from zshard.engine.graph import Job, check_client, run
-from zshard.engine.output import Options
+from zshard.engine.array import Array, arrays_in
 from zshard.engine.planner import ArraySource
+from zshard.engine.progress import Progress, reporting
+from zshard.engine.scheduler import Work, check_client, run
 from zshard.errors import (
     CheckpointNotFoundError,
     MismatchError,
@@ -23,19 +21,21 @@ from zshard.errors import (
     listing,
     warn,
 )
-from zshard.format import dtypes
-from zshard.format import tree as trees
-from zshard.format.selection import Rename, Select, Selection
-from zshard.format.values import Unreadable
+from zshard.formats.contents import Contents, for_rank, warn_of_borrowing
+from zshard.formats.detect import open_contents
+from zshard.formats.hub_folder import INDEX
+from zshard.formats.native.output import Options
+from zshard.formats.safetensors_writer import header_of, in_files, nbytes_of, write_file
 from zshard.geometry.sharding import is_count
-from zshard.jobs.safetensors_files import header_of, in_files, nbytes_of, write_file
-from zshard.sources.detect import open_contents
-from zshard.sources.hub_folder import INDEX
+from zshard.spec import dtypes
+from zshard.spec.values import Unreadable
 from zshard.storage import commit
 from zshard.storage.local import TEMPORARY
 from zshard.storage.locate import Location, StorageOptions, locate, locate_second
 from zshard.storage.ownership import Kind, Owns, is_bookkeeping
 from zshard.storage.store import Store
+from zshard.tree import trees
+from zshard.tree.selection import Rename, Select, Selection
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -102,7 +102,7 @@ def export(
         for name, data in extras.items():
             attempt.store.put(name, data)
         jobs = [
-            Job(partial(write_file, attempt.store, file, headers[file], shard), nbytes_of(shard))
+            Work(partial(write_file, attempt.store, file, headers[file], shard), nbytes_of(shard))
             for file, shard in shards.items()
         ]
         with reporting(progress, "export", total) as advance:

@@ -6,32 +6,32 @@ from collections import defaultdict
 from typing import Any
 
 from zshard.browse.checkpoint import Checkpoint
-from zshard.browse.progress import Progress, reporting
 from zshard.engine.array import Array
-from zshard.engine.contents import RankValues
 from zshard.engine.encoder import ChunkWrite
-from zshard.engine.graph import check_client, run
-from zshard.engine.output import (
+from zshard.engine.planner import ArraySource
+from zshard.engine.progress import Progress, reporting
+from zshard.engine.scheduler import check_client, run
+from zshard.engine.views import ShardedTree
+from zshard.formats.contents import RankValues
+from zshard.formats.detect import open_contents
+from zshard.formats.native.output import (
     Options,
     Output,
     encode_attrs,
     new_save_id,
-    write_jobs,
     write_rank_documents,
+    write_work,
 )
-from zshard.engine.planner import ArraySource
-from zshard.engine.views import ShardedTree
-from zshard.format import dtypes, limits, manifest, values
-from zshard.format import tree as trees
-from zshard.format.dtypes import DType
-from zshard.format.manifest import Catalog
-from zshard.format.selection import Rename, Select, Selection
-from zshard.format.tree import Path
-from zshard.format.values import Encoded, Json
 from zshard.geometry.grid import Grid
 from zshard.geometry.sharding import Sharding
-from zshard.sources.detect import open_contents
+from zshard.spec import dtypes, limits, manifest, values
+from zshard.spec.dtypes import DType
+from zshard.spec.manifest import Catalog
+from zshard.spec.values import Encoded, Json
 from zshard.storage.locate import Location, StorageOptions, locate, locate_second
+from zshard.tree import trees
+from zshard.tree.selection import Rename, Select, Selection
+from zshard.tree.trees import Path
 
 _LEAST_PACK_BYTES = 64 << 20
 _LEAST_PACKS = 8  # so that a checkpoint for few ranks is still written in parallel
@@ -88,7 +88,7 @@ def reshard(
 
     output = Output(target, copy.save_id, copy.catalog, options, on_cluster=client is not None)
     try:
-        jobs = write_jobs(output.destination, copy.chunks, task_bytes)
+        jobs = write_work(output.destination, copy.chunks, task_bytes)
         with reporting(progress, "reshard", total) as advance:
             written = run(
                 "reshard", jobs, threads=target.write_threads, client=client, advance=advance
@@ -163,6 +163,6 @@ class _Copy:
             number = self._numbers[key] = catalog.add(
                 path, dtype, grid, array.framework, self._compression
             )
-            record, source = catalog.records[number], ArraySource(array, dtype)
-            self.chunks += [ChunkWrite(record, position, source) for position in grid.positions()]
+            entry, source = catalog.entries[number], ArraySource(array, dtype)
+            self.chunks += [ChunkWrite(entry, position, source) for position in grid.positions()]
         return manifest.array_node(self._numbers[key])

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from zshard.engine.contents import for_rank, warn_of_borrowing
-from zshard.engine.graph import check_client
+from zshard.engine.scheduler import check_client
 from zshard.engine.views import ShardedTree
 from zshard.errors import ShardingError, UnsupportedValueError
-from zshard.format import dtypes
-from zshard.format.selection import Rename, Select, Selection
+from zshard.formats.contents import for_rank, warn_of_borrowing
+from zshard.formats.detect import open_contents
 from zshard.geometry.placement import Placement, in_name_order, parse_placement
 from zshard.geometry.sharding import Sharding
-from zshard.sources.detect import open_contents
-from zshard.state.reads import check_framework, read_now
+from zshard.handlers.reads import check_framework, read_now
+from zshard.spec import dtypes
 from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.tree.selection import Rename, Select, Selection
 
 if TYPE_CHECKING:
     from distributed import Client, Future

@@ -1,0 +1,1 @@
+"""How ranks meet, agree and fail together."""

@@ -1,0 +1,50 @@
+"""The ranks of one save, and what they can say to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from zshard.spec.values import Json
+
+
+class Coordinator:
+    """One process that saves alone. `StoreCoordinator` is the same for several."""
+
+    rank = 0
+
+    def __init__(self, members: list[int]) -> None:
+        self.members = members  # global ranks
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def gather(self, message: Json) -> list[Json]:
+        """Every rank's message on rank 0, and nothing on the others. Equal ones are one object."""
+        return [message]
+
+    def broadcast(self, message: Json) -> Json:
+        """Rank 0's message."""
+        return message
+
+    def arrive(self) -> None:
+        """Say that this rank is ready to save."""
+
+    def wait_for_arrivals(self) -> None:
+        """Wait until every rank has said so. Not every rank need call this."""
+
+    def pulse(self) -> None:
+        """Tell the others that this rank makes progress. Raises if one of them has failed."""
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Keep the others waiting through work that has no progress to report."""
+        yield
+
+    def fail(self, error: BaseException) -> bool:
+        """Make every rank raise. On rank 0, return whether they have all stopped."""
+        return True
+
+    def part(self) -> None:
+        """End a save that succeeded."""

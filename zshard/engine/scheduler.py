@@ -1,0 +1,109 @@
+"""Running tasks as a Dask graph: on this process's threads, or on a cluster."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import dask.local
+from dask.task_spec import Task, TaskRef
+
+from zshard.engine.pool import Pool
+from zshard.errors import UnsupportedValueError
+
+T = TypeVar("T")
+
+# Told how many more bytes are done. It may raise, to stop the work.
+Advance = Callable[[int], None]
+
+# Opening a file costs about as much as moving this many bytes.
+ITEM_BYTES = 256 << 10
+
+
+def ignore(nbytes: int) -> None:
+    """Progress that nobody watches."""
+
+
+class Work(NamedTuple, Generic[T]):
+    """One task. `call` gets an `Advance`, and then the results of the keys that it `needs`."""
+
+    call: Callable[..., T]
+    nbytes: int
+    needs: tuple[Any, ...] = ()
+
+
+def batched(items: Iterable[T], nbytes: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        total += nbytes(item) + ITEM_BYTES
+        if total >= most:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def check_client(client: Any) -> None:
+    if client is not None and not hasattr(client, "scheduler_info"):
+        raise UnsupportedValueError(
+            f"client= takes a distributed.Client, not a {type(client).__name__}; "
+            "for an address, pass distributed.Client(address)"
+        )
+    if client is not None and client.status == "closed":
+        raise UnsupportedValueError("client= is closed; make a new distributed.Client")
+
+
+def run(
+    label: str,
+    jobs: Sequence[Work[T]],
+    *,
+    threads: int,
+    client: Any = None,
+    advance: Advance = ignore,
+    inputs: Mapping[Any, Any] | None = None,
+) -> list[T]:
+    """Run jobs and return their results. `inputs` is the graph of whatever they need."""
+    check_client(client)
+    # Keys are new each time, or a cluster would answer with the results of an earlier run.
+    name = f"zshard-{label}-{secrets.token_hex(8)}"
+    keys = [(name, index) for index in range(len(jobs))]
+
+    def graph(advance: Advance) -> dict[Any, Any]:
+        tasks = {
+            key: Task(key, job.call, advance, *map(TaskRef, job.needs))
+            for key, job in zip(keys, jobs, strict=True)
+        }
+        return {**(inputs or {}), **tasks}
+
+    if not jobs:
+        return []
+    if client is not None:
+        futures = client.get(graph(ignore), keys, sync=False)
+        wait_for(futures, [job.nbytes for job in jobs], client, advance)
+        return list(client.gather(futures))
+    alone = threads == 1 or (len(jobs) == 1 and not inputs)
+    with Pool(0 if alone else threads, advance) as pool:
+        results = dask.local.get_async(
+            pool.submit, max(pool.size, 1), graph(pool.advance), keys, callbacks=(), chunksize=1
+        )
+    return list(results)
+
+
+def wait_for(futures: Sequence[Any], sizes: Sequence[int], client: Any, advance: Advance) -> None:
+    """Wait for a cluster's futures. The first failure cancels the rest, and is raised."""
+    from distributed import as_completed
+
+    nbytes = {future.key: size for future, size in zip(futures, sizes, strict=True)}
+    try:
+        for future in as_completed(futures, loop=client.loop):
+            if future.status in ("error", "cancelled"):
+                future.result()
+            advance(nbytes[future.key])
+    except BaseException:
+        with suppress(Exception):
+            client.cancel(futures)
+        raise

@@ -1,0 +1,1 @@
+"""Each format that zshard reads or writes, as arrays for the engine."""

@@ -1,0 +1,99 @@
+"""An opened checkpoint: a tree whose leaves are arrays, plain values and values kept aside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from zshard.errors import listing, warn
+from zshard.storage.store import Store
+from zshard.tree import trees
+from zshard.tree.selection import Selection
+from zshard.tree.trees import Path
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LargeValue:
+    """A plain value that is read only when it is wanted."""
+
+    read: Callable[[], Any]
+
+    def __repr__(self) -> str:
+        return "<a large value>"
+
+
+class RankValues(Mapping[int, Any]):
+    """A value for each of some ranks, each read only when it is wanted."""
+
+    def __init__(self, runs: Sequence[range], read: Callable[[int], Any]) -> None:
+        self._runs, self._read = runs, read
+
+    def __getitem__(self, rank: int) -> Any:
+        if rank not in self:
+            raise KeyError(rank)
+        return self._read(int(rank))
+
+    def __contains__(self, rank: object) -> bool:
+        return any(rank in run for run in self._runs)
+
+    def __iter__(self) -> Iterator[int]:
+        return (rank for run in self._runs for rank in run)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._runs))
+
+    def map(self, function: Callable[[Any], Any]) -> RankValues:
+        return RankValues(self._runs, lambda rank: function(self._read(rank)))
+
+    def __repr__(self) -> str:
+        return f"<a value for each rank: {len(self):,}>"
+
+
+@dataclass(frozen=True)
+class Contents:
+    store: Store
+    format: str
+    tree: Any
+    attrs: dict[Any, Any] = field(default_factory=dict)
+    world_size: int = 1
+    text_keys: bool = False  # it went through DCP, which turns dict keys into strings
+    metadata: Callable[[], dict[str, bytes]] = dict  # what each file for other readers should hold
+    # Forgets what was read since opening, and says whether the manifest is still the same.
+    refresh: Callable[[], bool] | None = None
+
+    def view(self, selection: Selection) -> Any:
+        """The selected and renamed tree, with its large values read."""
+        return selection.apply(self.with_values(selection))
+
+    def with_values(self, selection: Selection) -> Any:
+        """The whole tree, with those large values read that the selection may want."""
+
+        def read_large(path: Path, leaf: Any) -> Any:
+            wanted = type(leaf) is LargeValue and selection.may_reach(trees.name_of(path))
+            return leaf.read() if wanted else leaf
+
+        return trees.map_leaves(read_large, self.tree)
+
+
+def for_rank(tree: Any, rank: int | None, borrowed: list[str] | None = None) -> Any:
+    """The tree as one rank saved it. Where it saved nothing, take the lowest rank's and note it."""
+
+    def choose(path: Path, leaf: Any) -> Any:
+        if type(leaf) is not RankValues:
+            return leaf
+        if rank is not None and rank in leaf:
+            return leaf[rank]
+        if borrowed is not None:
+            borrowed.append(trees.name_of(path))
+        return leaf[next(iter(leaf))]
+
+    return trees.map_leaves(choose, tree)
+
+
+def warn_of_borrowing(names: list[str]) -> None:
+    if names:
+        warn(
+            f"{listing(names)} had a value for each rank of the save; using the lowest rank's. "
+            "zshard.open(path).tree has them all"
+        )

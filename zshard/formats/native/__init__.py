@@ -1,0 +1,1 @@
+"""zshard's own format."""

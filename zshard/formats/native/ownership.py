@@ -1,0 +1,35 @@
+"""Telling a checkpoint's files from anyone else's."""
+
+from __future__ import annotations
+
+from zshard.errors import CheckpointExistsError, CorruptCheckpointError, UnsupportedValueError
+from zshard.spec import keys
+from zshard.spec.hierarchy import zarr_metadata
+from zshard.spec.manifest import Manifest, is_bare_zarr
+from zshard.storage.ownership import Kind, Owns
+
+
+def _owner(root: bytes, where: str) -> Owns | None:
+    if is_bare_zarr(root):
+        return None
+    try:
+        manifest = Manifest.decode(root, where)
+    except (CorruptCheckpointError, UnsupportedValueError) as error:
+        raise CheckpointExistsError(
+            f"zshard cannot tell which files beside {where} are its own, so it will not replace "
+            f"or delete them; remove the folder yourself, or choose another path. ({error})"
+        ) from None
+    private = keys.private_folder(manifest.save_id) + "/"
+    described = {} if manifest.packed else zarr_metadata(manifest.catalog)
+    grids = {} if manifest.packed else {r.folder: r.spec.grid for r in manifest.catalog.entries}
+
+    def owns(key: str) -> bool:
+        if key == keys.METADATA or key in described or key.startswith(private):
+            return True
+        folder, _, name = key.removesuffix(keys.FOOTER_SUFFIX).rpartition("/")
+        return folder in grids and keys.chunk_position(name, grids[folder]) is not None
+
+    return owns
+
+
+CHECKPOINT = Kind(keys.METADATA, _owner)

@@ -1,0 +1,94 @@
+"""Reading a safetensors file."""
+
+from __future__ import annotations
+
+import json
+import math
+from contextlib import closing
+from typing import Any
+
+from zshard.engine.array import blaming
+from zshard.errors import UnsupportedValueError
+from zshard.formats.strided import Extent, FileArray, checked_shape
+from zshard.geometry.box import row_major_strides
+from zshard.spec import dtypes
+from zshard.spec.limits import is_within
+from zshard.spec.manifest import parsing
+from zshard.storage.store import Store, read_bytes
+
+HEADER_BYTES = 100_000_000  # the format's own limit
+PACKED_FLOAT4 = "float4_e2m1fn_x2"  # its header counts 4-bit elements, where torch counts pairs
+DTYPES = {
+    "BOOL": "bool",
+    **{
+        f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": PACKED_FLOAT4,
+}
+
+
+def looks_like(start: bytes) -> bool:
+    return start[8:].lstrip().startswith(b"{") and not any(start[4:8])
+
+
+def read_file(store: Store, key: str) -> tuple[dict[str, FileArray], dict[str, Any]]:
+    """The file's tensors, and its metadata."""
+    with blaming("the safetensors header", store, key), closing(store.open(key)) as blob:
+        version = blob.version()
+        size, length = blob.size(), int.from_bytes(read_bytes(blob, 0, 8), "little")
+        with parsing(store.where(key)):
+            if length > min(HEADER_BYTES, size - 8):
+                raise ValueError("its header is longer than the file, or than safetensors allows")
+            header = json.loads(read_bytes(blob, 8, length).decode(), object_pairs_hook=_distinct)
+            metadata = dict(header.pop("__metadata__", None) or {})
+            arrays = {
+                name: _array(store, key, version, name, entry, 8 + length)
+                for name, entry in header.items()
+            }
+            end = 0
+            for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
+                if start != end:
+                    raise ValueError("its tensors overlap, or leave a gap")
+                end = stop
+            if 8 + length + end != size:
+                raise ValueError(
+                    f"it has {size:,} bytes where its header says {8 + length + end:,}"
+                )
+    return arrays, metadata
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("its header lists a name twice")
+    return members
+
+
+def _array(store: Store, key: str, version: str, name: str, entry: Any, data: int) -> FileArray:
+    if entry["dtype"] not in DTYPES:
+        raise UnsupportedValueError(
+            f"{name!r} in {store.where(key)} has dtype {entry['dtype']!r}, which zshard cannot read"
+        )
+    dtype, shape = dtypes.named(DTYPES[entry["dtype"]]), checked_shape(entry["shape"])
+    if dtype.name == PACKED_FLOAT4:
+        if shape[-1] % 2:
+            raise UnsupportedValueError(f"{name!r} has rows of float4 that do not fill whole bytes")
+        shape = (*shape[:-1], shape[-1] // 2)
+    start, stop = entry["data_offsets"]
+    if (
+        not is_within(start, 0, 2**62)
+        or type(stop) is not int
+        or stop - start != math.prod(shape) * dtype.itemsize
+    ):
+        raise ValueError(f"the offsets of {name!r} do not fit its shape")
+    extent = Extent(key, version, data + start, row_major_strides(shape, dtype.itemsize))
+    return FileArray(name, store, dtype, shape, extent)

@@ -1,0 +1,81 @@
+"""Dividing tensors among safetensors files, and writing one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from zshard.engine.buffers import as_bytes
+from zshard.engine.planner import ArraySource
+from zshard.engine.scheduler import Advance
+from zshard.engine.scratch import WINDOW
+from zshard.errors import (
+    UnsupportedValueError,
+)
+from zshard.formats import safetensors
+from zshard.geometry.box import Box
+from zshard.storage.store import Store
+
+_CODES = {name: code for code, name in safetensors.DTYPES.items()}
+Tensors = dict[str, ArraySource]
+
+
+def nbytes_of(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def in_files(tensors: Tensors, most: int) -> dict[str, Tensors]:
+    groups: list[list[str]] = [[]]
+    size = 0
+    for name, tensor in tensors.items():
+        if size and size + tensor.nbytes > most:
+            groups.append([])
+            size = 0
+        groups[-1].append(name)
+        size += tensor.nbytes
+    # The widest elements go first, so that every tensor is aligned.
+    shards = [
+        {n: tensors[n] for n in sorted(g, key=lambda n: -tensors[n].dtype.itemsize)} for g in groups
+    ]
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {
+        f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)
+    }
+
+
+def header_of(tensors: Tensors) -> bytes:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        shape, packed = list(tensor.array.shape), tensor.dtype.name == safetensors.PACKED_FLOAT4
+        if name in header or tensor.dtype.name not in _CODES or (packed and not shape):
+            raise UnsupportedValueError(
+                f"safetensors cannot hold {name!r}, of dtype {tensor.dtype.name}; "
+                "leave it out with select="
+            )
+        if packed:
+            shape[-1] *= 2
+        start, end = end, end + tensor.nbytes
+        header[name] = {
+            "dtype": _CODES[tensor.dtype.name],
+            "shape": shape,
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_file(store: Store, file: str, header: bytes, tensors: Tensors, advance: Advance) -> None:
+    def produce() -> Iterator[bytes | memoryview]:
+        yield header
+        for tensor in tensors.values():
+            for box in Box.whole(tensor.array.shape).split(WINDOW // tensor.dtype.itemsize):
+                yield as_bytes(tensor.fetch(box))
+                advance(box.volume * tensor.dtype.itemsize)
+
+    # Even on threads, so that in a folder written in place no part of a file bears its name.
+    with store.batch(may_repeat=True) as write:
+        write(file, produce, len(header) + nbytes_of(tensors))

@@ -1,0 +1,52 @@
+"""Wrappers that say how a part of a state is to be treated."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from zshard.errors import UnsupportedValueError
+from zshard.handlers.optional import is_a
+
+
+class PerRank:
+    """A value of which each rank has its own, such as a random generator or a data loader.
+
+    A load at the saved world size gives each rank its own back. At any other size the value stays
+    as it is, with a warning. After a load, `value` is the value, `restored` says which of the two
+    happened, and `saved` maps each rank of the save to its value, read on demand.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.restored = False
+        self.saved: Mapping[int, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"PerRank({self.value!r})"
+
+
+class Merged:
+    """Several modules, or several optimizers, under one set of names.
+
+    Use it for the pipeline stages that one rank holds, or for optimizers that share a model.
+    """
+
+    def __init__(self, parts: Iterable[Any]) -> None:
+        self.parts = list(parts) if isinstance(parts, Iterable) else []
+        if not self.parts or not (
+            all(map(is_module, self.parts)) or all(map(is_optimizer, self.parts))
+        ):
+            kinds = [type(part).__name__ for part in self.parts] or type(parts).__name__
+            raise UnsupportedValueError(
+                f"Merged takes a list of modules, or a list of optimizers, not {kinds}"
+            )
+
+    def __repr__(self) -> str:
+        return f"Merged([{', '.join(type(part).__name__ for part in self.parts)}])"
+
+
+def is_module(value: object) -> bool:
+    return is_a(value, "torch.nn", "Module")
+
+
+def is_optimizer(value: object) -> bool:
+    return is_a(value, "torch.optim", "Optimizer")

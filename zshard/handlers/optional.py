@@ -1,0 +1,36 @@
+"""What the rest of zshard may ask about torch without importing it."""
+
+import importlib.util
+import sys
+from typing import Any
+
+from zshard.spec.values import TorchValue
+from zshard.tree import trees
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    """isinstance, for a class whose module may be costly or impossible to import."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_imported() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+def is_installed() -> bool:
+    return is_imported() or importlib.util.find_spec("torch") is not None
+
+
+def revive(node: Any) -> Any:
+    """Turn stored torch dtypes, devices and sizes back into torch's own, if it is installed."""
+    kind = type(node)
+    if kind is TorchValue and is_installed():
+        from zshard.handlers.torch.allocation import from_torch_value
+
+        return from_torch_value(node)
+    if kind in (set, frozenset):
+        return kind(map(revive, node))
+    if members := trees.children(node):
+        return trees.rebuild(node, [(revive(key), revive(member)) for key, member in members])
+    return node

@@ -1,0 +1,81 @@
+"""Everything that is wrong or doubtful in a load, gathered so that one error can list it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from zshard.errors import MismatchError, listing, nearest, warn
+from zshard.formats.contents import warn_of_borrowing
+from zshard.tree import trees
+
+_SHOWN = 10
+_SUGGESTED = 3
+_WARNINGS = {
+    "not_restored": (
+        "{} left unchanged: the save had another number of ranks, or no value for this one. "
+        "PerRank.saved has the saved values"
+    ),
+    "other_stages": (
+        "not loaded, since the model lacks their modules: {}. If that is meant, say so with select="
+    ),
+    "unread": (
+        "not loaded, since the object's own state_dict lacks them: {}. If it makes them lazily, "
+        "make them before loading; for pipeline stages, use zshard.Merged"
+    ),
+    "regrouped": (
+        "{} has its parameter groups in another order than was saved. Each has its own settings "
+        "back, but a scheduler goes by position, and will swap their learning rates"
+    ),
+}
+
+
+@dataclass
+class Problems:
+    missing: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    misfits: list[str] = field(default_factory=list)  # sentences
+    selected_in_vain: bool = False
+    # The rest are only warned of.
+    borrowed: list[str] = field(default_factory=list)  # given another rank's value
+    not_restored: list[str] = field(default_factory=list)  # PerRank targets left as they were
+    other_stages: list[str] = field(default_factory=list)  # where there can be no other stage
+    unread: list[str] = field(default_factory=list)  # stored by an object that now lacks them
+    regrouped: list[str] = field(default_factory=list)  # optimizers with groups in a new order
+
+    def settle(self, where: str, stored: Any, strict: bool, alone: bool) -> None:
+        """Raise, or else warn about what will be skipped."""
+        lines = _cut_short(self.misfits)
+        if strict and (self.missing or self.unknown):
+            lines += _cut_short(self._missing_lines(stored))
+            lines += _cut_short([f"{n!r} is stored, but the module lacks it" for n in self.unknown])
+            lines += ["Map names with rename=, narrow the load with select=, or pass strict=False."]
+        vain = []
+        if self.selected_in_vain and not lines:
+            vain = [f"select= chose {listing(_names(stored), 3)}, and none has a target here"]
+        if lines := lines or (vain if strict and alone else []):
+            raise MismatchError(
+                "\n  ".join([f"the state does not fit {where}, and is unchanged:", *lines])
+            )
+        skipped = [("the checkpoint lacks", self.missing), ("the state lacks", self.unknown)]
+        if parts := vain + [f"{who} {listing(names, 20)}" for who, names in skipped if names]:
+            warn(f"skipped in loading {where}: {'; '.join(parts)}")
+        warn_of_borrowing(self.borrowed)
+        for attribute, message in _WARNINGS.items():
+            if names := getattr(self, attribute):
+                warn(message.format(listing(names)))
+
+    def _missing_lines(self, stored: Any) -> list[str]:
+        names = _names(stored)
+        return [
+            f"{name!r} is not in the checkpoint{nearest(name, names) if n < _SUGGESTED else ''}"
+            for n, name in enumerate(self.missing)
+        ]
+
+
+def _names(stored: Any) -> list[str]:
+    return [trees.name_of(path) for path, _ in trees.leaves(stored)]
+
+
+def _cut_short(lines: list[str]) -> list[str]:
+    return lines if len(lines) <= _SHOWN else [*lines[:_SHOWN], f"and {len(lines) - _SHOWN:,} more"]

@@ -1,0 +1,100 @@
+"""New tensors to load into, and the devices that they go on."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from zshard.errors import MismatchError, UnsupportedValueError
+from zshard.geometry.box import Shape
+from zshard.handlers.torch.tensors import dtype_of, is_dtensor
+from zshard.spec import dtypes
+from zshard.spec.dtypes import DType
+from zshard.spec.values import TorchValue
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found = getattr(torch, dtype.name.partition(":")[0], None)
+    if not isinstance(found, torch.dtype):
+        raise UnsupportedValueError(
+            f"this torch has no dtype {dtype.name}; load it with framework='numpy'"
+        )
+    return found
+
+
+def from_torch_value(held: TorchValue) -> Any:
+    if isinstance(held.value, tuple):
+        return torch.Size(held.value)
+    if held.kind == "device":
+        return parse_device(held.value)
+    if not isinstance(dtype := vars(torch).get(held.value), torch.dtype):
+        raise UnsupportedValueError(f"this torch has no dtype {held.value!r}")
+    return dtype
+
+
+def parse_device(device: Any) -> torch.device:
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UnsupportedValueError(f"{device!r} is not a torch device: {error}") from None
+
+
+def usable_device(device: Any) -> torch.device:
+    parsed = parse_device(device)
+    try:
+        if parsed.type == "meta":
+            raise RuntimeError("it holds no data")
+        return torch.empty(0, device=parsed).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UnsupportedValueError(f"cannot load onto device {device!r}: {error}") from None
+
+
+def empty(shape: Shape, dtype: DType, device: torch.device | None) -> torch.Tensor:
+    if quantized := dtypes.quantization(dtype.name):
+        _, scale, zero_point = quantized
+        options: dict[str, Any] = {"dtype": torch_dtype(dtype), "device": device or "cpu"}
+        return torch._empty_affine_quantized(shape, scale=scale, zero_point=zero_point, **options)
+    return torch.empty(shape, dtype=torch_dtype(dtype), device=device or "cpu")
+
+
+def empty_like(like: Any, dtype: DType, device: torch.device | None = None) -> torch.Tensor:
+    """A tensor with the sharding and strides of `like`, by default on its device."""
+    if not is_dtensor(like):
+        device = device or like.device
+        if like.is_contiguous():
+            return empty(tuple(like.shape), dtype, device)
+        return torch.empty_like(like, dtype=torch_dtype(dtype), device=device, requires_grad=False)
+    from torch.distributed.tensor import DTensor
+
+    local, spec = empty_like(like._local_tensor, dtype, device), copy.copy(like._spec)
+    spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
+    return DTensor(local, spec, requires_grad=False)
+
+
+def home_device(tensor: Any, device: torch.device | None) -> torch.device:
+    """Where a tensor is, or where it will be once it has left the meta device."""
+    if not tensor.is_meta:
+        return torch.device(tensor.device)
+    return device or usable_device(tensor.device_mesh.device_type if is_dtensor(tensor) else "cpu")
+
+
+def materialise(name: str, aliases: list[Any], device: torch.device | None) -> None:
+    """Give memory to meta tensors that are one view, keeping each object, so ties survive."""
+    first = aliases[0]
+    data = empty_like(first, dtype_of(first), home_device(first, device))
+    for tensor in aliases:
+        fresh = data.detach()
+        if isinstance(tensor, torch.nn.Parameter):
+            fresh = torch.nn.Parameter(fresh, tensor.requires_grad)
+        if not is_dtensor(tensor):
+            fresh.__class__ = type(tensor)
+        fresh.__dict__.update({**tensor.__dict__, **fresh.__dict__})
+        try:
+            torch.utils.swap_tensors(tensor, fresh.requires_grad_(tensor.requires_grad))
+        except RuntimeError as error:
+            raise MismatchError(
+                f"cannot move {name!r} off the meta device while something refers to it, such as "
+                f"a view or the output of a forward; drop that first ({error})"
+            ) from None

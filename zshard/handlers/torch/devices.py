@@ -1,0 +1,149 @@
+"""Moving tensors to and from a device, through a ring of pinned buffers and a side stream.
+
+On the CPU, torch's streams and events do nothing, so the same code runs there.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from zshard.engine.buffers import EXPANDED, Fill, is_expanded
+from zshard.engine.pool import THREAD_NAME
+from zshard.engine.scratch import WINDOW, NDArray, scratch_array
+from zshard.geometry.box import Box
+from zshard.spec.dtypes import DType
+
+SLOTS = 8
+_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+def _as_carrier(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a dtype that every backend can copy."""
+    carrier = _CARRIERS[tensor.element_size()]
+    if tensor.is_quantized:
+        place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=carrier, device=tensor.device).set_(*place)
+    return tensor.detach().view(carrier)
+
+
+class Ring:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        backend: Any = torch.get_device_module(device)
+        self._backend = backend if hasattr(backend, "Stream") else torch.cpu
+        self._overlaps = device.type != "cpu" and self._backend is backend
+        self.stream = backend.Stream(device) if self._overlaps else torch.cpu.Stream()
+        self._free: queue.SimpleQueue[tuple[torch.Tensor | None, Any]] = queue.SimpleQueue()
+        for _ in range(SLOTS):
+            self._free.put((None, None))
+
+    def follow_caller(self) -> None:
+        """Order our copies after the work that the calling thread has queued."""
+        self.stream.wait_stream(self._backend.current_stream(self._device))
+
+    @contextmanager
+    def on_side_stream(self) -> Iterator[None]:
+        # A new thread starts on device 0, where every rank would otherwise open a context.
+        if self._overlaps and threading.current_thread().name == THREAD_NAME:
+            self._backend.set_device(self._device)
+        with self._backend.stream(self.stream), torch.inference_mode():
+            yield
+
+    @contextmanager
+    def slot(self) -> Iterator[torch.Tensor]:
+        """A host buffer. It is not handed out again until the copies queued with it are done."""
+        memory, in_use = self._free.get()
+        try:
+            with self.on_side_stream():
+                if in_use is not None:
+                    in_use.synchronize()
+                if memory is None:
+                    memory = torch.empty(
+                        WINDOW, dtype=torch.uint8, device="cpu", pin_memory=self._overlaps
+                    )
+                try:
+                    yield memory
+                finally:
+                    in_use = self.mark()
+        finally:
+            self._free.put((memory, in_use))
+
+    def mark(self) -> Any:
+        event = self._backend.Event()
+        event.record(self.stream)
+        return event
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        target.copy_(source, non_blocking=self._overlaps)
+
+
+_rings: dict[torch.device, Ring] = {}
+
+
+def _ring(device: torch.device) -> Ring:
+    return _rings.get(device) or _rings.setdefault(device, Ring(device))
+
+
+def finish_copies() -> None:
+    for ring in list(_rings.values()):
+        ring.mark().synchronize()
+
+
+class DeviceBuffer:
+    """A tensor that NumPy cannot view: one on a device, or a lazily conjugated or negated one."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
+        self._tensor = (
+            tensor.detach() if tensor.is_conj() or tensor.is_neg() else _as_carrier(tensor)
+        )
+        self._dtype = dtype
+        self._ring = _ring(tensor.device)
+        self._ring.follow_caller()
+
+    def _views(self, memory: torch.Tensor, box: Box) -> tuple[torch.Tensor, NDArray]:
+        used = memory[: box.volume * self._dtype.itemsize]
+        as_numpy = used.numpy().view(self._dtype.carrier).reshape(box.size)
+        return used.view(self._tensor.dtype).view(box.size), as_numpy
+
+    def fill(self, box: Box, write: Fill) -> None:
+        with self._ring.slot() as memory:
+            host, data = self._views(memory, box)
+            write(data)
+            self._ring.copy(self._tensor[box.slices], host)
+
+    def fetch(self, box: Box) -> NDArray:
+        out = scratch_array("device", box.size, self._dtype.carrier)
+        with self._ring.slot() as memory:
+            host, data = self._views(memory, box)
+            self._ring.copy(host, self._tensor[box.slices])
+            self._ring.mark().synchronize()
+            out[...] = data
+        return out
+
+    def fingerprint(self, box: Box) -> str:
+        """A position-dependent 64-bit hash, computed on the device so that no data leaves it."""
+        with self._ring.on_side_stream():
+            total = torch.zeros((), dtype=torch.int64, device=self._tensor.device)
+            for piece in box.split(WINDOW // self._dtype.itemsize):
+                data = self._tensor[piece.slices].resolve_conj().resolve_neg().reshape(-1)
+                words = torch.zeros(-(-data.nbytes // 8), dtype=torch.int64, device=data.device)
+                words.view(data.dtype)[: len(data)] = data
+                mixed = _mix(_mix(torch.arange(len(words), device=data.device)) ^ words)
+                total = _mix(total) + mixed.sum()
+            return f"device:{int(total):x}"
+
+    def obstacle(self) -> str | None:
+        return EXPANDED if is_expanded(self._tensor.shape, self._tensor.stride()) else None
+
+
+def _mix(words: torch.Tensor) -> torch.Tensor:
+    """A bijection on 64-bit words in which every input bit affects every output bit."""
+    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
+        words = (words ^ ((words >> 32) & 0xFFFFFFFF)) * multiplier
+    return words ^ ((words >> 32) & 0xFFFFFFFF)

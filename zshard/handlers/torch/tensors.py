@@ -1,0 +1,164 @@
+"""Plain tensors, DTensors and ShardedTensors as boxes of bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from functools import cache
+from operator import add
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from zshard.engine.buffers import Buffer, HostBuffer
+from zshard.errors import UnsupportedValueError
+from zshard.geometry.box import Shape
+from zshard.geometry.layout import Shard
+from zshard.handlers.optional import is_a
+from zshard.handlers.shards import BufferPiece, LocalShards, place
+from zshard.handlers.torch.devices import DeviceBuffer, finish_copies
+from zshard.spec import dtypes
+from zshard.spec.dtypes import DType
+
+
+def is_dtensor(value: object) -> bool:
+    return is_a(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_sharded_tensor(value: object) -> bool:
+    return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
+
+
+def is_distributed(value: object) -> bool:
+    return is_dtensor(value) or is_sharded_tensor(value)
+
+
+_named = cache(lambda dtype: dtypes.named(str(dtype).removeprefix("torch.")))
+
+
+def dtype_of(tensor: torch.Tensor) -> DType:
+    if not tensor.is_quantized:
+        return _named(tensor.dtype)
+    kind = str(tensor.dtype).removeprefix("torch.")
+    return dtypes.named(f"{kind}:{tensor.q_scale()!r}:{tensor.q_zero_point()}")
+
+
+def needs_staging(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
+
+
+def _buffer(tensor: torch.Tensor, dtype: DType) -> Buffer:
+    if needs_staging(tensor):
+        return DeviceBuffer(tensor, dtype)
+    if not tensor.numel():
+        return HostBuffer(np.empty(tensor.shape, dtype.carrier), dtype)
+    return HostBuffer(np.asarray(_Exposed(tensor, dtype)), dtype)
+
+
+class _Exposed:
+    """A CPU tensor's memory, for NumPy. After `Tensor.numpy`, it could never be resized again."""
+
+    def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
+        self._owner = tensor.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": dtype.carrier.str,
+            "shape": tuple(tensor.shape),
+        }
+        if not tensor.is_contiguous():
+            strides = tuple(step * dtype.itemsize for step in tensor.stride())
+            self.__array_interface__["strides"] = strides
+
+
+def _plain(name: str, tensor: Any) -> torch.Tensor:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+            return _plain(name, tensor.wait())
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnsupportedValueError(
+                f"{name!r} belongs to a lazy module that has no shape yet; run it once first"
+            )
+        hollow = not tensor.is_meta and tensor.numel() and not tensor.data_ptr()
+        if is_traceable_wrapper_subclass(tensor) or hollow:
+            raise UnsupportedValueError(
+                f"{name!r} is a {type(tensor).__name__}, which wraps other tensors; "
+                "save and load those instead"
+            )
+    quantized_finely = tensor.is_quantized and (
+        tensor.qscheme() != torch.per_tensor_affine or "x" in str(tensor.dtype)
+    )
+    if tensor.layout != torch.strided or tensor.is_nested or quantized_finely:
+        raise UnsupportedValueError(
+            f"{name!r} is sparse, nested, or quantized by channel or below a byte; convert it "
+            "with to_dense(), unbind() or dequantize(), or store its parts"
+        )
+    plain: torch.Tensor = tensor
+    return plain
+
+
+def _memory(tensor: torch.Tensor) -> tuple[Hashable, ...]:
+    """Flat, and with no torch.Size, so that the garbage collector has less to walk."""
+    # An address tells aliases apart best, but empty and meta tensors have none.
+    start: Hashable = tensor.data_ptr() if tensor.numel() and not tensor.is_meta else None
+    start = start or (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    lazily = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, start, tensor.dtype, *lazily, *tensor.shape, *tensor.stride()
+
+
+def local_shards(tensor: Any, origin: Shape) -> Iterator[tuple[Shape, torch.Tensor]]:
+    """A ShardedTensor's local tensors by offset, through any nesting."""
+    for shard in tensor.local_shards():
+        offset = tuple(map(add, origin, shard.metadata.shard_offsets))
+        if is_sharded_tensor(shard.tensor):
+            yield from local_shards(shard.tensor, offset)
+        else:
+            yield offset, shard.tensor
+
+
+def local_tensors(tensor: Any) -> list[torch.Tensor]:
+    if is_dtensor(tensor):
+        return [tensor._local_tensor]
+    if is_sharded_tensor(tensor):
+        return [local for _, local in local_shards(tensor, (0,) * len(tensor.size()))]
+    return [tensor]
+
+
+def hold(name: str, tensor: Any) -> LocalShards:
+    """Describe any tensor. One on the meta device has no pieces."""
+    if is_dtensor(tensor):
+        return _hold_dtensor(name, tensor)
+    if is_sharded_tensor(tensor):
+        shape = tuple(tensor.size())
+        shards = [(at, hold(name, local)) for at, local in local_shards(tensor, (0,) * len(shape))]
+        return LocalShards.of_shards(name, shape, shards, id(tensor))
+    plain = _plain(name, tensor)
+    shape, dtype = tuple(plain.shape), dtype_of(plain)
+    pieces = [] if plain.is_meta else place(Shard.whole(shape), _buffer(plain, dtype))
+    return LocalShards(
+        shape, dtype, "torch", pieces, _memory(plain), whole=True, meta=plain.is_meta
+    )
+
+
+def _hold_dtensor(name: str, tensor: Any) -> LocalShards:
+    from zshard.handlers.torch import placements
+
+    on_mesh, shard = placements.describe(name, tensor)
+    local, shape = _plain(name, tensor._local_tensor), tuple(tensor._spec.shape)
+    dtype = dtype_of(local)
+    pieces: list[BufferPiece] = []
+    if shard is not None and shard.pieces and not local.is_meta:
+        pieces = place(shard, _buffer(local, dtype))
+    memory = *_memory(local), shape, on_mesh
+    return LocalShards(shape, dtype, "torch", pieces, memory, on_mesh=on_mesh, meta=local.is_meta)
+
+
+def finish_writing(targets: list[Any]) -> None:
+    """Wait for copies to devices, and tell autograd of the writes, as in-place operations do."""
+    finish_copies()
+    changed = [each for target in targets for each in (target, *local_tensors(target))]
+    versioned = (
+        each for each in changed if not is_sharded_tensor(each) and not each.is_inference()
+    )
+    torch.autograd.graph.increment_version(versioned)

@@ -1,0 +1,123 @@
+"""load_sharded."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+from typing import Any
+
+from zshard.engine.progress import Progress, check_progress
+from zshard.engine.views import ShardedTree
+from zshard.errors import ShardingError, UnsupportedValueError, listing, warn
+from zshard.formats.contents import for_rank, warn_of_borrowing
+from zshard.formats.detect import open_contents
+from zshard.geometry.sharding import Sharding
+from zshard.handlers.process_group import process_place
+from zshard.handlers.reads import Reads
+from zshard.handlers.state import as_state
+from zshard.loading.binding import Binder
+from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.tree.selection import Rename, Select, Selection
+from zshard.tree.trees import name_of
+
+
+def load_sharded(
+    path: Location,
+    state: Any = None,
+    *,
+    strict: bool = True,
+    select: Select = None,
+    rename: Rename = None,
+    device: Any = None,
+    group: Any = None,
+    sharding: Sharding | None = None,
+    rank: int | None = None,
+    dtype: Any = None,
+    framework: str | None = None,
+    storage_options: StorageOptions = None,
+    progress: Progress = None,
+) -> Any:
+    """Load a checkpoint onto any sharding. Each rank reads its own part and needs no other rank.
+
+    With a `state`, fill its tensors in place, restore its modules, optimizers and other objects,
+    replace its plain values, and return it. Names, shapes and dtypes are checked before anything
+    changes. Without one, return the saved tree.
+
+    A load from a zshard checkpoint returns the saved bits or raises. After a
+    `CorruptCheckpointError`, or a cast that overflows, the targets may be partly filled.
+
+    Args:
+        path: A zshard checkpoint, a safetensors file or folder, a DCP folder, a `torch.save` file
+            or a Zarr group.
+        state: What to load into, of the kinds that `save_sharded` takes.
+        strict: False to skip missing and unknown names, with a warning.
+        select: One or more patterns for stored names. Targets outside them stay untouched.
+        rename: A function from stored names to new ones, or a dict of prefixes.
+        device: Where new tensors, and those on the meta device, go.
+        group: The process group whose ranks per-rank values belong to, if not the default one.
+        sharding: Give each tensor as the local part that `rank` holds under these rules.
+        rank: This process's rank in `sharding`; by default, its rank in the process group.
+        dtype: Without a state, the type to cast floating-point tensors to.
+        framework: `"numpy"` or `"torch"` for new tensors; by default, each is as it was saved.
+        storage_options: Settings and credentials for an object store.
+        progress: True for a bar, or a function of bytes done and bytes in all.
+    """
+    check_progress(progress)
+    if state is not None and dtype is not None:
+        raise UnsupportedValueError(
+            "a state's tensors keep their dtypes; cast them, and drop dtype="
+        )
+    selection, reads = Selection(select, rename), Reads(framework, device, dtype)
+    size, rank = _place(group, sharding, rank)
+    contents = open_contents(locate(path, storage_options))
+    stored = contents.view(selection)
+    if sharding is not None:
+        stored = ShardedTree(stored, sharding).tree_of(rank)
+    if state is None:
+        borrowed: list[str] = []
+        tree = reads.fresh(
+            for_rank(stored, rank if size == contents.world_size else None, borrowed)
+        )
+        warn_of_borrowing(borrowed)
+        reads.run(progress)
+        return tree
+
+    target = as_state(state)
+    binder = Binder(target, selection, reads, contents, size, rank)
+    finish = binder.bind(target, stored, ())
+    binder.conclude()
+    binder.problems.settle(contents.store.where(), stored, strict, alone=size == 1)
+    reads.run(progress)
+    loaded = finish()
+    _warn_of_meta_tensors(binder)
+    if target is not state and isinstance(state, MutableMapping):
+        state.update(loaded)
+        return state
+    return loaded
+
+
+def _place(group: Any, sharding: Sharding | None, rank: int | None) -> tuple[int, int]:
+    """The number of ranks that are loading, and which of them this is."""
+    members, own = process_place(group)
+    if sharding is None:
+        if rank is not None:
+            raise ShardingError("rank= needs sharding=, which says what each rank holds")
+        return len(members), own
+    if not isinstance(sharding, Sharding):
+        raise ShardingError(f"sharding= takes a zshard.Sharding, not {sharding!r}")
+    if rank is None and len(members) != sharding.world_size:
+        raise ShardingError(f"sharding= needs rank=, from 0 to {sharding.world_size - 1}")
+    return sharding.world_size, own if rank is None else rank
+
+
+def _warn_of_meta_tensors(binder: Binder) -> None:
+    names = (
+        name_of((*path, name))
+        for path, view in binder.loaded_modules
+        for name, tensor in view.own_tensors()
+        if tensor.is_meta
+    )
+    if on_meta := list(filter(binder.selection.covers, names)):
+        warn(
+            f"still on the meta device, since the checkpoint has no values for them: "
+            f"{listing(on_meta)}. Initialise them before running the model"
+        )

@@ -1,0 +1,1 @@
+"""A training run: a folder of checkpoints, one for each step."""

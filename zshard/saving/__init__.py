@@ -1,0 +1,1 @@
+"""Saving a state from one rank or many."""

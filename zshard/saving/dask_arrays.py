@@ -1,0 +1,65 @@
+"""Writing Dask arrays: each block becomes a chunk, in the task that follows its own."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from zshard.engine.buffers import HostBuffer
+from zshard.engine.encoder import ChunkWrite
+from zshard.engine.scheduler import Advance, Work, run
+from zshard.errors import MismatchError, UnsupportedValueError
+from zshard.formats.native.writer import Destination, Packed
+from zshard.geometry.box import Shape
+from zshard.geometry.grid import Grid
+from zshard.handlers.shards import BufferPiece
+from zshard.spec.manifest import ArrayEntry
+
+
+def write_dask_arrays(
+    arrays: list[tuple[ArrayEntry, Any]], destination: Destination, advance: Advance, client: Any
+) -> list[list[Packed]]:
+    from dask.base import optimize
+
+    gridded = [array.rechunk(_chunks(entry.spec.grid)) for entry, array in arrays]
+    if client is None and "distributed" in sys.modules:
+        from distributed import futures_of
+
+        if futures_of(gridded):
+            raise UnsupportedValueError("a Dask array was persisted on a cluster; pass client=")
+    destination = destination._replace(may_repeat=client is not None)
+    # Optimised together, so that work which several arrays share is done once.
+    optimized = optimize(*gridded)
+    graphs = {id(graph): graph for graph in (array.__dask_graph__() for array in optimized)}
+    inputs = {key: task for graph in graphs.values() for key, task in graph.items()}
+    jobs = [
+        Work(
+            partial(_write_block, destination, entry, position),
+            entry.spec.grid.box(position).volume * entry.spec.dtype.itemsize,
+            ((array.name, *position),),
+        )
+        for (entry, _), array in zip(arrays, optimized, strict=True)
+        for position in entry.spec.grid.positions()
+    ]
+    threads = destination.store.write_threads
+    return run("write", jobs, threads=threads, client=client, advance=advance, inputs=inputs)
+
+
+def _chunks(grid: Grid) -> tuple[Shape, ...]:
+    return tuple(map(grid.edges, range(len(grid.shape))))
+
+
+def _write_block(
+    destination: Destination, entry: ArrayEntry, position: Shape, advance: Advance, block: Any
+) -> list[Packed]:
+    box, dtype, data = entry.spec.grid.box(position), entry.spec.dtype, np.asarray(block)
+    if data.shape != box.size or data.dtype.newbyteorder("=") != dtype.numpy.newbyteorder("="):
+        raise MismatchError(
+            f"a block of the Dask array {entry.folder!r} is {data.dtype} {data.shape}, but the "
+            f"array declares {dtype.name} {box.size}; correct its dtype= or chunks="
+        )
+    source = BufferPiece(box, HostBuffer(data, dtype), (0,) * data.ndim).source
+    return destination.write([ChunkWrite(entry, position, source)], advance)

@@ -1,0 +1,37 @@
+"""Finding the ranks of the next save."""
+
+import hashlib
+import os
+from numbers import Real
+from typing import Any
+
+from zshard.coordination.coordinator import Coordinator
+from zshard.coordination.store_coordinator import StoreCoordinator, in_contact
+from zshard.errors import UnsupportedValueError
+from zshard.handlers.process_group import process_place
+
+
+def assemble(label: str, group: Any, collective: bool, timeout: Any) -> Coordinator:
+    """The team for the next save. Its ranks must all call this, in the same order.
+
+    `label` tells this save from one that other ranks began earlier, and gave up.
+    """
+    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+    if not isinstance(seconds, Real) or not float(seconds) > 0:
+        raise UnsupportedValueError(f"timeout= takes a positive number of seconds, not {timeout!r}")
+    members, rank = process_place(group)
+    if not collective or len(members) == 1:
+        return Coordinator([members[rank]])
+    from zshard.handlers.torch import groups
+
+    # A store can outlive a restart of the job, whose count of saves must start afresh.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    prefix = f"zshard/{attempt}/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
+    with in_contact():
+        while True:
+            number = groups.key_value_store(prefix).add(f"saves/{rank}", 1)
+            team = StoreCoordinator(
+                groups.key_value_store(f"{prefix}/{number}"), members, rank, float(seconds), label
+            )
+            if not team.is_for_an_abandoned_save():
+                return team

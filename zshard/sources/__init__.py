@@ -1,1 +1,0 @@
-"""Checkpoints in other formats, read as arrays."""

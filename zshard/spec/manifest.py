@@ -1,0 +1,233 @@
+"""The manifest and the rank documents: checksummed JSON in the attributes of a Zarr group."""
+
+from __future__ import annotations
+
+import json
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+from zshard.errors import CorruptCheckpointError, UnsupportedValueError, ZshardError
+from zshard.geometry.grid import Grid
+from zshard.spec import keys, limits
+from zshard.spec.array_spec import GROUP_METADATA, ArraySpec, count_uneven_edges
+from zshard.spec.chunk import crc32c
+from zshard.spec.dtypes import DType
+from zshard.spec.limits import is_within
+from zshard.spec.tiling import choose_spec
+from zshard.spec.values import Encoded, Json, canonical, decode
+from zshard.tree.trees import Path, name_of
+
+VERSION = 1
+Framework = Literal["torch", "numpy"]
+
+
+class ArrayEntry(NamedTuple):
+    """One stored array. Its chunks are numbered from `first`, row-major, within its scope."""
+
+    folder: str
+    spec: ArraySpec
+    framework: Framework
+    scope: int
+    first: int
+
+
+class Catalog:
+    """The arrays of one document: the manifest (scope 0), or a rank's (scope rank + 1)."""
+
+    def __init__(self, save_id: str, scope: int = 0) -> None:
+        self.entries: list[ArrayEntry] = []
+        self.chunks = 0
+        self.scope = scope
+        self._folders = keys.Folders(keys.rank_folder(save_id, scope - 1) if scope else "")
+
+    def add(
+        self, path: Path, dtype: DType, grid: Grid, framework: Framework, compression: str | None
+    ) -> int:
+        """Choose a new array's folder and spec, and return its number."""
+        spec = choose_spec(dtype, grid, compression)
+        if violation := spec.violation:
+            raise UnsupportedValueError(f"cannot store {name_of(path)!r}: it {violation}")
+        folder = self._folders.array((name_of(path),) if self.scope else path)
+        self._append(folder, spec, framework)
+        return len(self.entries) - 1
+
+    def _append(self, folder: str, spec: ArraySpec, framework: Framework) -> None:
+        self.entries.append(ArrayEntry(folder, spec, framework, self.scope, self.chunks))
+        self.chunks += spec.grid.size
+
+    def to_json(self) -> Json:
+        specs = dict.fromkeys(entry.spec for entry in self.entries)
+        numbers = {spec: number for number, spec in enumerate(specs)}
+        described = [spec.to_json() for spec in specs]
+        if excess := _excess_edges(described):
+            raise UnsupportedValueError(f"cannot store this state: {excess}")
+        arrays = [[entry.folder, numbers[entry.spec], entry.framework] for entry in self.entries]
+        return {"forms": described, "arrays": arrays}
+
+    @staticmethod
+    def from_json(document: Json, save_id: str, scope: int = 0) -> Catalog:
+        if excess := _excess_edges(document["forms"]):
+            raise ValueError(excess)
+        specs = [ArraySpec.from_json(spec) for spec in document["forms"]]
+        catalog = Catalog(save_id, scope)
+        for folder, number, framework in document["arrays"]:
+            if not keys.is_safe(folder):
+                raise ValueError(f"it places an array at {folder!r}, which is not a safe key")
+            if not is_within(number, 0, len(specs) - 1) or framework not in ("torch", "numpy"):
+                raise ValueError(f"the entry of {folder!r} is invalid")
+            catalog._append(folder, specs[number], framework)
+        return catalog
+
+
+def _excess_edges(specs: Json) -> str | None:
+    if sum(map(count_uneven_edges, specs)) > limits.UNEVEN_EDGES:
+        return f"its uneven grids have more edges than the limit of {limits.UNEVEN_EDGES:,}"
+    return None
+
+
+class Manifest(NamedTuple):
+    save_id: str
+    world_size: int
+    packed: bool
+    attrs: Json
+    catalog: Catalog
+    tree: Json
+    text_keys: bool
+
+    def encode(self) -> bytes:
+        return encode_document(
+            {
+                "save_id": self.save_id,
+                "world_size": self.world_size,
+                "layout": "packed" if self.packed else "plain",
+                "text_keys": self.text_keys,
+                "attrs": self.attrs,
+                "tree": self.tree,
+                **self.catalog.to_json(),
+            }
+        )
+
+    @staticmethod
+    def decode(data: bytes, where: str) -> Manifest:
+        with parsing(where):
+            body = decode_document(data, where)
+            save_id, world_size = body["save_id"], body["world_size"]
+            if not re.fullmatch("[0-9a-f]{32}", save_id):
+                raise ValueError("its save id is invalid")
+            if not is_within(world_size, 1, limits.WORLD_SIZE):
+                raise ValueError(
+                    f"its world size is not from 1 to the limit of {limits.WORLD_SIZE:,}"
+                )
+            if type(decode(body["attrs"])) is not dict:
+                raise ValueError("its attrs are not a dict")
+            catalog = Catalog.from_json(body, save_id)
+            packed = {"plain": False, "packed": True}[body["layout"]]
+            attrs, tree, text_keys = body["attrs"], body["tree"], body["text_keys"] is True
+            return Manifest(save_id, world_size, packed, attrs, catalog, tree, text_keys)
+
+
+class RankDocument(NamedTuple):
+    catalog: Catalog
+    values: Json  # by number, as a string
+    table: bytes  # in the packed layout, the entries of its own chunks
+
+    def encode(self, save_id: str) -> bytes:
+        header = {"save_id": save_id, "rank": self.catalog.scope - 1, "table": self.table.hex()}
+        return encode_document({**header, "values": self.values, **self.catalog.to_json()})
+
+    @staticmethod
+    def decode(data: bytes, save_id: str, rank: int, where: str) -> RankDocument:
+        with parsing(where):
+            body = decode_document(data, where)
+            if (body["save_id"], body["rank"]) != (save_id, rank):
+                raise ValueError("it belongs to another save or rank")
+            catalog = Catalog.from_json(body, save_id, rank + 1)
+            return RankDocument(catalog, body["values"], bytes.fromhex(body["table"]))
+
+
+def array_node(number: int) -> Encoded:
+    return Encoded({"array": number})
+
+
+def large_value_node(number: int, rank: int) -> Encoded:
+    """Stands for value `number` in one rank's document."""
+    return Encoded({"large": [number, rank]})
+
+
+def per_rank_node(number: int, ranks: Iterable[int]) -> Encoded:
+    """Stands for value `number` in the document of each of these ranks."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank:
+            runs[-1][1] += 1
+        else:
+            runs.append([rank, rank + 1])
+    return Encoded({"per_rank": [number, runs]})
+
+
+def encode_document(body: dict[str, Json]) -> bytes:
+    body = {"version": VERSION, **body}
+    attributes = {"zshard": {**body, "checksum": _checksum(body)}}
+    data = canonical({**GROUP_METADATA, "attributes": attributes}).encode()
+    if len(data) > limits.DOCUMENT_BYTES:
+        raise UnsupportedValueError(
+            f"this state's names and plain values take {len(data):,} bytes, over the limit of "
+            f"{limits.DOCUMENT_BYTES:,}; store large values as arrays"
+        )
+    return data
+
+
+def is_bare_zarr(data: bytes) -> bool:
+    """Whether this zarr.json is sound, and someone else's. `zarr.open` leaves such files."""
+    if b'"save_id"' in data and b'"checksum"' in data:
+        return False
+    try:
+        document = json.loads(data)
+        return document["zarr_format"] == 3 and "zshard" not in (document.get("attributes") or {})
+    except _MALFORMED:
+        return False
+
+
+def decode_document(data: bytes, where: str) -> dict[str, Json]:
+    body: dict[str, Json] = json.loads(data)["attributes"]["zshard"]
+    if type(body["version"]) is int and body["version"] > VERSION:
+        raise UnsupportedValueError(
+            f"{where} has format version {body['version']}, and this zshard reads up to "
+            f"version {VERSION}; upgrade zshard"
+        )
+    if body.pop("checksum") != _checksum(body) or body["version"] != VERSION:
+        raise ValueError("it fails its checksum")
+    return body
+
+
+def _checksum(body: Json) -> str:
+    return f"{crc32c(canonical(body).encode()):08x}"
+
+
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    SyntaxError,
+    struct.error,
+)
+
+
+@contextmanager
+def parsing(where: str) -> Iterator[Any]:
+    """Report any way in which stored metadata fails to parse as damage to that file."""
+    try:
+        yield
+    except ZshardError:
+        raise
+    except _MALFORMED as error:
+        reason = str(error) if type(error) is ValueError else f"it is malformed ({error!r:.200})"
+        raise CorruptCheckpointError(
+            f"{where} is damaged: {reason}. Restore it from a copy, or use another checkpoint"
+        ) from None

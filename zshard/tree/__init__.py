@@ -1,0 +1,1 @@
+"""State trees, and the names of their leaves."""

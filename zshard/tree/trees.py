@@ -1,0 +1,151 @@
+"""State trees: nested built-in containers, and the names of their leaves."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from zshard.errors import MismatchError, UnsupportedValueError
+
+Path = tuple[Any, ...]
+NESTING = 64  # the deepest that a state may be
+
+
+class Group(dict[Any, Any]):
+    """A dict that is taken key by key even when it holds no tensors, and is never one value.
+
+    Modules, optimizers and containers that `select` has pruned are groups.
+    """
+
+
+class Index(int):
+    """A key that is a position in a list."""
+
+    sequence: type = list
+
+
+class TupleIndex(Index):
+    sequence = tuple
+
+
+DICTS = frozenset({dict, Group, OrderedDict, Counter, defaultdict})
+SEQUENCES = frozenset({list, tuple, deque})
+_SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+
+
+def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    """A container's keys and members, or None for a leaf. A run of scalars is one leaf."""
+    if type(node) in DICTS:
+        items: Iterable[tuple[Any, Any]] = node.items()
+        return items
+    if type(node) in SEQUENCES and not _SCALARS.issuperset(map(type, node)):
+        key = TupleIndex if type(node) is tuple else Index
+        return [(key(index), member) for index, member in enumerate(node)]
+    return None
+
+
+def rebuild(like: Any, items: Iterable[tuple[Any, Any]]) -> Any:
+    """A new container of the same type as `like`."""
+    if type(like) in (dict, Group):
+        return type(like)(items)
+    if type(like) in DICTS:
+        new = copy.copy(like)  # keeps a default factory, and a state dict's _metadata
+        new.clear()
+        for key, member in items:
+            new[key] = member
+        return new
+    members = [member for _, member in items]
+    return deque(members, like.maxlen) if type(like) is deque else type(like)(members)
+
+
+def name_of(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def descend(path: Path, key: Any) -> Path:
+    if len(path) >= NESTING:
+        raise UnsupportedValueError(
+            f"{name_of(path[:4])!r} is nested over {NESTING} levels deep, or contains itself"
+        )
+    return (*path, key)
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf in order, with its path. An empty container is a leaf."""
+    members = children(node)
+    if not members:
+        yield path, node
+        return
+    for key, member in members:
+        yield from leaves(member, descend(path, key))
+
+
+def map_leaves(
+    function: Callable[[Path, Any], Any], tree: Any, *, keep_groups: bool = False
+) -> Any:
+    """Copy a tree with each leaf replaced. Groups become plain dicts, unless they are kept."""
+
+    def mapped(node: Any, path: Path) -> Any:
+        members = children(node)
+        if members is None:
+            return function(path, node)
+        items = [(key, mapped(member, descend(path, key))) for key, member in members]
+        return rebuild({} if type(node) is Group and not keep_groups else node, items)
+
+    return mapped(tree, ())
+
+
+def holds(node: Any, wanted: Callable[[Any], bool]) -> bool:
+    return any(wanted(leaf) for _, leaf in leaves(node))
+
+
+def at(node: Any, path: Path) -> Any:
+    for key in path:
+        node = node[key]
+    return node
+
+
+def nest(entries: Iterable[tuple[Path, Any]]) -> Any:
+    """Build a tree from paths. A level whose keys are all positions becomes a list or tuple."""
+    root = Group()
+    for path, leaf in entries:
+        level = root
+        for depth, key in enumerate(path, 1):
+            if key in level and (depth == len(path) or type(level[key]) is not Group):
+                raise MismatchError(f"two entries would both be named {name_of(path[:depth])!r}")
+            level = level.setdefault(key, leaf if depth == len(path) else Group())
+
+    def settle(level: Any) -> Any:
+        if type(level) is not Group:
+            return level
+        if level and all(isinstance(key, Index) and key < len(level) for key in level):
+            return next(iter(level)).sequence(settle(level[key]) for key in sorted(level))
+        return {plain_key(key): settle(member) for key, member in level.items()}
+
+    return settle(root)
+
+
+def with_indices(path: Iterable[Any]) -> Path:
+    """A path from DCP, in which every int is a position in a list."""
+    return tuple(Index(key) if type(key) is int else key for key in path)
+
+
+def plain_key(key: Any) -> Any:
+    return int(key) if isinstance(key, Index) else key
+
+
+def unique_names(paths: Iterable[Path]) -> list[str]:
+    """Name each path. Keys such as 7 and "7" spell the same name: later ones get ~2, ~3."""
+    names = [name_of(path) for path in paths]
+    taken, seen = set(names), set()
+    for index, name in enumerate(names):
+        if name in seen:
+            count = 2
+            while f"{name}~{count}" in taken:
+                count += 1
+            names[index] = f"{name}~{count}"
+            taken.add(names[index])
+        seen.add(name)
+    return names
