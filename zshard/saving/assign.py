@@ -125,12 +125,12 @@ class Planner:
         if repeated and not all(claim.trusted for claim in claims):
             self.to_compare.append(tensor.id)
 
-    def compare(self, replies: Sequence[list[str | None]]) -> None:
+    def compare(self, replies: Sequence[list[Json]]) -> None:
         """Take each rank's fingerprints of `to_compare`, with None for what it lacks."""
         distinct = list({id(reply): reply for reply in replies}.values())
         for node_id, prints in zip(self.to_compare, zip(*distinct, strict=True), strict=True):
-            pieces = {piece for text in set(prints) if text for piece in text.split(";")}
-            if len({piece.partition("=")[0] for piece in pieces}) == len(pieces):
+            pieces = {(tuple(at), checksum) for each in prints for at, checksum in each or ()}
+            if len({at for at, _ in pieces}) == len(pieces):
                 continue
             if any(claim.whole is None for claim in self._tensors[node_id].claims):
                 raise MismatchError(

@@ -13,6 +13,7 @@ from zshard.handlers import leaves
 from zshard.handlers.markers import PerRank
 from zshard.handlers.shards import LocalShards
 from zshard.handlers.state import as_state
+from zshard.saving.fingerprint import fingerprint
 from zshard.spec import values
 from zshard.spec.values import Encoded
 from zshard.tree import trees
@@ -44,16 +45,6 @@ def capture(state: Any, selection: Selection, team: Coordinator) -> Any:
     if team.size == 1:
         selection.require_matches(selection.unmatched(), expanded)
     return capturing.freeze(pruned, (), False)
-
-
-def fingerprint(held: LocalShards) -> str:
-    """Each box's offset and checksum. A Dask array's name stands for its contents."""
-    if held.lazy is not None:
-        return f"{[0] * len(held.shape)}={held.lazy.token}".replace(";", ",")
-    return ";".join(
-        f"{list(piece.box.offset)}={piece.buffer.fingerprint(piece.box._replace(offset=piece.start))}"
-        for piece in held.pieces
-    )
 
 
 class _Capture:

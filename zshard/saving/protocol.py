@@ -12,7 +12,7 @@ from zshard.errors import listing, warn
 from zshard.formats.native.output import Options, Output, new_save_id
 from zshard.saving.assign import Planner, SavePlan
 from zshard.saving.background import background
-from zshard.saving.capture import fingerprint
+from zshard.saving.fingerprint import Fingerprint, fingerprint
 from zshard.saving.global_plan import GlobalPlan, packs_from_json, packs_to_json
 from zshard.saving.local_plan import LocalPlan
 from zshard.saving.merge import merge
@@ -104,8 +104,8 @@ def agree(
             ]
             Selection.require_matches(nowhere, merged)
             planner = Planner(merged, team.size)
-    prints: list[str | None] = []
-    known: dict[Hashable, str] = {}
+    prints: list[Fingerprint | None] = []
+    known: dict[Hashable, Fingerprint] = {}
     for held in map(outline.find, team.broadcast(planner and planner.to_compare)):
         if held is not None and held.memory not in known:
             known[held.memory] = fingerprint(held)

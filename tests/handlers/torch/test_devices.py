@@ -7,7 +7,7 @@ import zshard
 from tests.models import Model
 from tests.support import assert_same, flip_bit
 from zshard.handlers.torch import devices, tensors
-from zshard.saving.capture import fingerprint
+from zshard.saving.fingerprint import fingerprint
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
