@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import services
 from tests.support import Place, skip_outside_ci
-from zshard.storage import claim
+from zshard.storage.commit import lease
 
 settings.register_profile(
     "seeded",
@@ -78,6 +78,6 @@ def where(request):
 
 
 @pytest.fixture
-def quick_claims(monkeypatch):
-    monkeypatch.setattr(claim, "PULSE_SECONDS", 0.02)
-    monkeypatch.setattr(claim, "DEAD_SECONDS", 0.02)
+def quick_leases(monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(lease, "DEAD_SECONDS", 0.02)

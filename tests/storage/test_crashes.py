@@ -12,9 +12,9 @@ import zshard
 from tests import faults
 from tests.ranks import DIED, context, run_ranks
 from tests.support import Place, on_linux
-from zshard.storage import claim
+from zshard.storage.commit import lease
 
-pytestmark = pytest.mark.usefixtures("quick_claims")
+pytestmark = pytest.mark.usefixtures("quick_leases")
 OLD, NEW, NEXT = 1, 2, 3
 
 
@@ -89,7 +89,7 @@ class Retention(FirstSave):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*left files that zshard did not write")
             for step in (NEXT, NEXT + 1, NEXT + 2):
-                time.sleep(claim.DEAD_SECONDS)
+                time.sleep(lease.DEAD_SECONDS)
                 runs.save(step, {})
         litter = [key for key in self.place.files() if "/_zshard." not in key]
         assert litter == [*self.foreign, f"{NEXT + 2}/zarr.json"]
@@ -175,7 +175,7 @@ def die_on_one_rank(rank, scenario, victim, at):
     return attempt(scenario, fault, setattr, rank, 2, timeout=0.25)[0]
 
 
-@pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "rank"])
+@pytest.mark.parametrize("victim", [0, 1], ids=["rank 0", "rank 1"])
 @pytest.mark.parametrize("kind", [FirstSave, Overwrite, Retention])
 def test_one_of_two_ranks_is_killed_at_every_step(tmp_path, kind, victim):
     def trial(scenario, at):
@@ -201,7 +201,7 @@ def test_a_file_system_with_no_renames_links_or_locks(tmp_path, monkeypatch):
 def test_everything_is_synced_before_the_commit_and_the_commit_before_any_deletion(
     tmp_path, monkeypatch, kind, quirk, layout, _
 ):
-    monkeypatch.setattr(claim, "PULSE_SECONDS", 1000)  # its writes are no part of the order
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 1000)  # its writes are no part of the order
     scenario = kind(Place(str(tmp_path / "new/parents"), None), layout)
     scenario.prepare()
     target = f"{scenario.place.url}/{NEW if issubclass(kind, Retention) else 'ckpt'}"

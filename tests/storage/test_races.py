@@ -16,7 +16,8 @@ from tests import faults
 from tests.ranks import run_ranks
 from tests.support import Place, in_shards
 from zshard import CheckpointExistsError, CorruptCheckpointError
-from zshard.storage import claim, posix
+from zshard.storage import posix
+from zshard.storage.commit import in_place, lease
 from zshard.storage.local import LocalStore
 
 
@@ -30,7 +31,7 @@ def version_at(place):
 
 
 def race(rank, place, overwrite, quirk):
-    claim.PULSE_SECONDS = 0.05
+    lease.HEARTBEAT_SECONDS = 0.05
     if quirk:
         quirk(setattr)
     won = []
@@ -102,8 +103,8 @@ def stalled_save(pool, place, version, layout):
     return future, resume
 
 
-def test_a_live_claim_is_respected(place, monkeypatch):
-    monkeypatch.setattr(claim, "PULSE_SECONDS", 0.05)
+def test_a_live_lease_is_respected(place, monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
     with ThreadPoolExecutor() as pool:
         first, resume = stalled_save(pool, place, 1, "plain")
         with pytest.raises(CheckpointExistsError, match="another job is writing"):
@@ -116,14 +117,14 @@ def test_a_live_claim_is_respected(place, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["plain", "packed"])
-def test_a_writer_that_outlives_its_claim_cannot_commit_or_pass_for_its_successor(
+def test_a_writer_that_outlives_its_lease_cannot_commit_or_pass_for_its_successor(
     place, monkeypatch, layout
 ):
     with ThreadPoolExecutor() as pool:
-        monkeypatch.setattr(claim, "PULSE_SECONDS", 1000)
+        monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 1000)
         first, resume = stalled_save(pool, place, 1, layout)
-        monkeypatch.setattr(claim, "PULSE_SECONDS", 0.02)
-        monkeypatch.setattr(claim, "DEAD_SECONDS", 0.05)
+        monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.02)
+        monkeypatch.setattr(lease, "DEAD_SECONDS", 0.05)
         (place / "target").save(state(2), layout=layout)
         resume.set()
         with pytest.raises((CheckpointExistsError, zshard.StorageError)):
@@ -137,15 +138,15 @@ def test_a_writer_that_outlives_its_claim_cannot_commit_or_pass_for_its_successo
 
 def crash_while_saving(place, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(claim.ClaimedCommit, "commit", lambda *_: 1 / 0)
-        patch.setattr(claim.ClaimedCommit, "abort", lambda self, **_: self._claim.stop())
+        patch.setattr(in_place.LeasedCommit, "commit", lambda *_: 1 / 0)
+        patch.setattr(in_place.LeasedCommit, "abort", lambda self, **_: self._lease.stop())
         if place.options is None:
             os.makedirs(place.url)
         with pytest.raises(ZeroDivisionError):
             place.save(state(1))
 
 
-@pytest.mark.usefixtures("quick_claims")
+@pytest.mark.usefixtures("quick_leases")
 def test_cleaning_up_after_a_crash_spares_what_others_put_there(place, monkeypatch):
     crash_while_saving(place / "1", monkeypatch)
     (place / "1/ema").save(state(5))
@@ -154,29 +155,29 @@ def test_cleaning_up_after_a_crash_spares_what_others_put_there(place, monkeypat
     runs = place.manager()
     for step in (2, 3):
         runs.save(step, {})
-        time.sleep(claim.DEAD_SECONDS)
+        time.sleep(lease.DEAD_SECONDS)
     assert version_at(place / "1/ema") == 5
     assert {key.partition("/")[0] for key in (place / "1").files()} == {"ema"}
 
 
 @pytest.mark.parametrize("stalls_in", ["abort", "commit"])
-def test_a_job_that_stalls_just_after_checking_its_claim_harms_no_packed_successor(
+def test_a_job_that_stalls_just_after_checking_its_lease_harms_no_packed_successor(
     place, monkeypatch, stalls_in
 ):
-    monkeypatch.setattr(claim, "PULSE_SECONDS", 1000)
-    target, is_held = place / "target", claim.Claim.is_held
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 1000)
+    target, is_held = place / "target", lease.Lease.is_held
     if place.options is None:
         os.makedirs(target.url)
 
     def stall_once(self):
         held = is_held(self)
-        monkeypatch.setattr(claim.Claim, "is_held", is_held)
-        monkeypatch.setattr(claim, "DEAD_SECONDS", 0)
-        monkeypatch.setattr(claim, "PULSE_SECONDS", 0.02)
+        monkeypatch.setattr(lease.Lease, "is_held", is_held)
+        monkeypatch.setattr(lease, "DEAD_SECONDS", 0)
+        monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.02)
         target.save(state(2), layout="packed")
         return held
 
-    monkeypatch.setattr(claim.Claim, "is_held", stall_once)
+    monkeypatch.setattr(lease.Lease, "is_held", stall_once)
     progress = (lambda *_: 1 / 0) if stalls_in == "abort" else None
     with pytest.raises((ZeroDivisionError, CheckpointExistsError)):
         target.save(state(1), layout="packed", progress=progress)

@@ -20,8 +20,7 @@ from zshard.formats.native.reader import open_stored
 from zshard.spec import keys, limits
 from zshard.spec.manifest import is_bare_zarr
 from zshard.spec.values import Unreadable
-from zshard.storage import commit
-from zshard.storage.ownership import is_bookkeeping
+from zshard.storage.commit.ownership import is_bookkeeping
 from zshard.storage.store import Store, read_bytes
 from zshard.tree import trees
 
@@ -30,11 +29,11 @@ _FORMATS = "a zshard checkpoint, safetensors, a DCP folder, a torch.save file or
 
 
 def open_contents(target: Store) -> Contents:
-    for store in commit.places_to_read(target):
+    for store in target.commits.places_to_read():
         root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
         if root is not None and not is_bare_zarr(root):
             return open_stored(store, root)
-    for store in commit.places_to_read(target):
+    for store in target.commits.places_to_read():
         if contents := _open_foreign(store):
             return contents
     raise _not_found(target)

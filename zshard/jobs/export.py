@@ -29,11 +29,10 @@ from zshard.formats.safetensors_writer import header_of, in_files, nbytes_of, wr
 from zshard.geometry.sharding import is_count
 from zshard.spec import dtypes
 from zshard.spec.values import Unreadable
-from zshard.storage import commit
-from zshard.storage.local import TEMPORARY
+from zshard.storage.commit.ownership import is_bookkeeping
+from zshard.storage.commit.protocol import Kind, Owns
 from zshard.storage.locate import Location, StorageOptions, locate, locate_second
-from zshard.storage.ownership import Kind, Owns, is_bookkeeping
-from zshard.storage.store import Store
+from zshard.storage.store import TEMPORARY, Store
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
 
@@ -97,7 +96,7 @@ def export(
     }
 
     root = json.dumps(index, indent=2).encode()
-    attempt = commit.begin(target, Kind(INDEX, _owner), Options(overwrite).overwrite, root)
+    attempt = target.commits.begin(Kind(INDEX, _owner), Options(overwrite).overwrite, root)
     try:
         for name, data in extras.items():
             attempt.store.put(name, data)

@@ -24,7 +24,7 @@ from zshard.saving.protocol import Save
 from zshard.saving.save import Keywords, prepare, save_sharded, save_sharded_async, start
 from zshard.spec import keys, limits
 from zshard.spec.manifest import Manifest, is_bare_zarr
-from zshard.storage import commit
+from zshard.storage.commit.janitor import Janitor
 from zshard.storage.locate import Location, StorageOptions, locate
 
 
@@ -60,7 +60,7 @@ class CheckpointManager:
         self._storage_options = storage_options
         self._keep_last, self._keep_every = keep_last, keep_every
         self._committed: set[int] = set()  # so that tidying reads no old manifest twice
-        self._janitor = commit.Janitor(self._store, CHECKPOINT)
+        self._janitor = Janitor(self._store, CHECKPOINT)
 
     def __repr__(self) -> str:
         keep = f"keep_last={self._keep_last}, keep_every={self._keep_every}"
@@ -129,11 +129,11 @@ class CheckpointManager:
         )
 
     def _folders(self) -> list[int]:
-        names = (name for name in commit.folder_names(self._store) if name.isdecimal())
+        names = (name for name in self._store.commits.child_names() if name.isdecimal())
         return sorted(int(name) for name in names if name == str(int(name)))
 
     def _root(self, step: int) -> bytes | None:
-        for store in commit.places_to_read(self._store.child(str(step))):
+        for store in self._store.child(str(step)).commits.places_to_read():
             root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
             if root is not None and not is_bare_zarr(root):
                 return root
@@ -178,7 +178,7 @@ class CheckpointManager:
         if target.url != self.path(step):
             return  # a link to a checkpoint that lives elsewhere is not this run's to delete
         with _only_warning(f"could not delete step {step}"):
-            if kept := commit.delete(target, CHECKPOINT):
+            if kept := target.commits.delete(CHECKPOINT):
                 warn(
                     f"deleted step {step}, but left files that zshard did not write: "
                     f"{listing(kept)}"

@@ -11,7 +11,7 @@ from zshard.formats.native.output import Options
 from zshard.formats.native.writer import Destination, Packed
 from zshard.saving.assign import SavePlan
 from zshard.spec.values import Json
-from zshard.storage import commit
+from zshard.storage.commit.protocol import Ticket
 from zshard.storage.store import Store
 
 
@@ -19,7 +19,7 @@ class GlobalPlan(NamedTuple):
     """The part of a plan that every rank is sent, as JSON."""
 
     save_id: str
-    ticket: str
+    ticket: Ticket
     url: str
     packed: bool
     compression: str | None
@@ -29,14 +29,14 @@ class GlobalPlan(NamedTuple):
     disagreements: list[str]
 
     @staticmethod
-    def of(plan: SavePlan, save_id: str, ticket: str, url: str, options: Options) -> GlobalPlan:
+    def of(plan: SavePlan, save_id: str, ticket: Ticket, url: str, options: Options) -> GlobalPlan:
         header = save_id, ticket, url, options.packed, options.compression
         return GlobalPlan(
             *header, plan.catalog.to_json(), plan.arrays, plan.asides, plan.disagreements
         )
 
     def destination(self, target: Store) -> Destination:
-        store = commit.join(target, self.ticket)
+        store = target.commits.join(Ticket(*self.ticket))
         if store is None:
             raise MismatchError(
                 f"this rank's path {target.where()} is not the same storage as the first rank's "

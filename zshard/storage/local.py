@@ -3,35 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from zshard.errors import StorageError, ZshardError
 from zshard.storage import posix
+from zshard.storage.commit.by_rename import ByRename
+from zshard.storage.failures import failing_as, failure
 from zshard.storage.store import Blob, Producer, Range, Store, Write
 
-TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{12}\Z")
 _OPEN_FILES = 32
 _WRITEBACK_BYTES = 4 << 20
 _LARGEST_OFFSET = 1 << 62
-
-
-def failure(doing: str, path: str, error: OSError) -> StorageError:
-    wrapped = StorageError(f"cannot {doing} {path!r}: {error.strerror or error}")
-    wrapped.errno = error.errno
-    return wrapped
-
-
-@contextmanager
-def failing_as(doing: str, path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, ZshardError):
-            raise
-        raise failure(doing, path, error) from error
 
 
 class LocalStore(Store):
@@ -43,6 +26,10 @@ class LocalStore(Store):
         self.url = path
         cores = posix.cores_per_rank()
         self.read_threads, self.streams = min(cores, 8), min(cores, 2)
+
+    @property
+    def commits(self) -> ByRename:
+        return ByRename(self, LocalStore)
 
     def child(self, name: str) -> LocalStore:
         return LocalStore(os.path.realpath(self._path(name)))
@@ -124,6 +111,7 @@ class LocalStore(Store):
 
 
 def _temporary(key: str) -> str:
+    """A name that `TEMPORARY` matches."""
     return f"{key}.tmp-{secrets.token_hex(6)}"
 
 
@@ -190,7 +178,7 @@ class _Batch:
         final = f"{self._root}/{key}"
         path = _temporary(final) if self._may_repeat else final
         with failing_as("write", final):
-            # Never the root itself: if it is gone, the save was abandoned.
+            # Never make the root folder: if it is gone, the save was abandoned and must fail.
             for folder in _folders_of(key):
                 if folder not in self._folders:
                     with suppress(FileExistsError):

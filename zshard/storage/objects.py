@@ -13,6 +13,7 @@ from obstore import exceptions
 
 from zshard.errors import StorageError, UnsupportedValueError, ZshardError
 from zshard.storage.clients import client_for, forget_clients
+from zshard.storage.commit.in_place import InPlace
 from zshard.storage.read_ahead import ReadAhead
 from zshard.storage.retries import with_retries
 from zshard.storage.store import Blob, Producer, Range, Store, Write, read_bytes
@@ -51,6 +52,10 @@ class ObjectStore(Store):
             raise UnsupportedValueError(
                 f"storage_options for {self.where()} are invalid: {reason}"
             ) from None
+
+    @property
+    def commits(self) -> InPlace:
+        return InPlace(self)
 
     def child(self, name: str) -> ObjectStore:
         return ObjectStore(self._bucket, self._path(name), self._options)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from typing import Protocol, TypeVar
 
 from zshard.errors import CorruptCheckpointError
+from zshard.storage.commit.protocol import CommitProtocol
 
 T = TypeVar("T")
+
+# The suffix of a file that is being written, and will be renamed once it is whole.
+TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{12}\Z")
 
 # Makes an object's bytes piece by piece. A piece is valid until the next is asked for, and a
 # store that retries calls it again from the start.
@@ -54,6 +59,11 @@ class Store(ABC):
     streams: int  # how many packs one rank writes at once
     task_bytes: int  # how much work makes one task
     step_bytes: int  # how much to read, check and copy at a time
+
+    @property
+    @abstractmethod
+    def commits(self) -> CommitProtocol[Store]:
+        """The protocol by which an output appears here whole."""
 
     @abstractmethod
     def child(self, name: str) -> Store: ...

@@ -21,9 +21,7 @@ from zshard.spec.hierarchy import GROUP, zarr_metadata
 from zshard.spec.manifest import Catalog, Manifest, RankDocument
 from zshard.spec.table import ENTRY_BYTES
 from zshard.spec.values import Json
-from zshard.storage import commit
-from zshard.storage.local import TEMPORARY
-from zshard.storage.store import Store
+from zshard.storage.store import TEMPORARY, Store
 
 _MANY_OBJECTS = 20_000
 
@@ -120,7 +118,7 @@ class Output:
         self._catalog = catalog
         draft = Manifest(save_id, 1, options.packed, encode_attrs(None), catalog, None, False)
         self._draft = draft.encode()
-        self._commit = commit.begin(target, CHECKPOINT, options.overwrite, self._draft)
+        self._commit = target.commits.begin(CHECKPOINT, options.overwrite, self._draft)
         self.ticket = self._commit.ticket
         self.destination = Destination(self._commit.store, save_id, options.packed, on_cluster)
         self.abort = self._commit.abort

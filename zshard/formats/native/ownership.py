@@ -6,7 +6,7 @@ from zshard.errors import CheckpointExistsError, CorruptCheckpointError, Unsuppo
 from zshard.spec import keys
 from zshard.spec.hierarchy import zarr_metadata
 from zshard.spec.manifest import Manifest, is_bare_zarr
-from zshard.storage.ownership import Kind, Owns
+from zshard.storage.commit.protocol import Kind, Owns
 
 
 def _owner(root: bytes, where: str) -> Owns | None:
@@ -21,7 +21,7 @@ def _owner(root: bytes, where: str) -> Owns | None:
         ) from None
     private = keys.private_folder(manifest.save_id) + "/"
     described = {} if manifest.packed else zarr_metadata(manifest.catalog)
-    grids = {} if manifest.packed else {r.folder: r.spec.grid for r in manifest.catalog.entries}
+    grids = {} if manifest.packed else {e.folder: e.spec.grid for e in manifest.catalog.entries}
 
     def owns(key: str) -> bool:
         if key == keys.METADATA or key in described or key.startswith(private):

@@ -1,29 +1,19 @@
 """Which files in a folder zshard wrote. It deletes no others."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
 
 from zshard.errors import CheckpointExistsError, listing
-from zshard.storage.local import TEMPORARY
-from zshard.storage.store import Store
-
-Owns = Callable[[str], bool]
+from zshard.storage.commit.protocol import Kind, Owns
+from zshard.storage.store import TEMPORARY, Store
 
 ROOT_BYTES = 256 << 20
 # At the top of a folder, these record a write or deletion in place. An inventory is a copy or
 # draft of a root, which says what an output consists of while it has no root.
-CLAIM, PULSE, INVENTORY = "_zshard.claim.", "_zshard.pulse", "_zshard.inventory."
+LEASE, HEARTBEAT, INVENTORY = "_zshard.claim.", "_zshard.pulse", "_zshard.inventory."
 _BOOKKEEPING = re.compile(r"_zshard\.(claim\.\d+|pulse|inventory\.[0-9a-f]{32})")
-
-
-class Kind(NamedTuple):
-    """A kind of output: a checkpoint, or an exported folder."""
-
-    root: str  # the file whose presence commits it
-    owner: Callable[[bytes, str], Owns | None]  # from the root and its location; None if not ours
 
 
 def is_bookkeeping(key: str) -> bool:
@@ -45,7 +35,7 @@ def listed_in(store: Store, kind: Kind, names: list[str]) -> Owns:
     """What these inventories account for. That is never the root, which only a commit makes."""
     owners = []
     for name in names:
-        with suppress(CheckpointExistsError):  # cut short by a crash, before any other write
+        with suppress(CheckpointExistsError):  # a crash cut it short, so no file came after it
             owners.append(kind.owner(store.get(name, ROOT_BYTES) or b"", store.where(name)))
 
     def owns(key: str) -> bool:

@@ -1,0 +1,213 @@
+"""Commit on a file system: write in a hidden folder beside the path, then rename it in."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+
+from zshard.errors import CheckpointExistsError
+from zshard.storage import posix
+from zshard.storage.commit.in_place import InPlace, LeasedCommit, delete_in_place
+from zshard.storage.commit.ownership import (
+    already_exists,
+    cannot_overwrite,
+    foreign_files,
+    owner_of,
+    refuse_foreign_files,
+)
+from zshard.storage.commit.protocol import Commit, Kind, Owns, Ticket
+from zshard.storage.commit.workspace import (
+    Workspace,
+    backup_of,
+    original_name,
+    staging_folder,
+    sweep,
+    workspace_beside,
+)
+from zshard.storage.failures import failing_as
+from zshard.storage.store import Store
+
+
+class ByRename:
+    """The `CommitProtocol` of a file system. A folder that cannot move is written in place."""
+
+    def __init__(self, target: Store, store_at: Callable[[str], Store]) -> None:
+        self._target, self._store_at = target, store_at
+
+    def begin(self, kind: Kind, overwrite: bool, draft: bytes) -> Commit[Store]:
+        target = self._target
+        _recover(target, kind)
+        if os.path.isfile(target.url):
+            raise CheckpointExistsError(f"{target.where()} is a file; choose a path for a folder")
+        renamable = not os.path.exists(target.url) or _can_rename(target.url)
+        owns = owner_of(target, kind)
+        if owns is not None:
+            if not renamable:
+                raise cannot_overwrite(target)
+            if not overwrite:
+                raise already_exists(target)
+            refuse_foreign_files(target, kind, owns)
+        if owns is not None or not os.path.exists(target.url):
+            if staged := self._stage(kind, overwrite):
+                return staged
+            if owns is not None:
+                raise cannot_overwrite(target)
+        with failing_as("save to", target.url):
+            posix.make_folders(target.url)
+        return LeasedCommit(target, kind, draft)
+
+    def _stage(self, kind: Kind, overwrite: bool) -> StagedCommit | None:
+        """None where the file system cannot rename folders, as on many FUSE mounts."""
+        parent = os.path.dirname(self._target.url)
+        with failing_as("save to", self._target.url):
+            posix.make_folders(parent)
+            with posix.folder_lock(parent):
+                commit = StagedCommit(self._target, self._store_at, kind, overwrite)
+            try:
+                os.mkdir(probe := commit.store.url + "-probe")
+                os.rename(probe, commit.store.url)
+            except OSError as error:
+                commit.abort()
+                if error.errno in posix.UNSUPPORTED:
+                    return None
+                raise
+        return commit
+
+    def join(self, ticket: Ticket) -> Store | None:
+        if ticket.lease_generation is not None:
+            return InPlace(self._target).join(ticket)
+        folder = staging_folder(self._target.url, ticket.token)
+        return self._store_at(folder) if os.path.isdir(folder) else None
+
+    def places_to_read(self) -> list[Store]:
+        # The path comes again last, since the backup is deleted once the new output is there.
+        return [self._target, self._store_at(backup_of(self._target.url)), self._target]
+
+    def delete(self, kind: Kind) -> list[str]:
+        target = self._target
+        _recover(target, kind)
+        owns = owner_of(target, kind)
+        if owns is None:
+            return []
+        movable = _can_rename(target.url) and not any(foreign_files(target, kind, owns))
+        if not (movable and self._discard(kind, owns)):
+            delete_in_place(target, kind)
+            self.remove_if_empty()
+        return list(foreign_files(target, kind, None))
+
+    def _discard(self, kind: Kind, owns: Owns) -> bool:
+        """Delete the folder, which leaves its path at once. False if it cannot be renamed."""
+        path = self._target.url
+        with failing_as("delete", path), workspace_beside(path) as workspace:
+            try:
+                doomed = workspace.take(path)
+            except OSError as error:
+                if error.errno in posix.UNSUPPORTED:
+                    return False
+                raise
+            _rescue_latecomers(self._store_at(doomed), self._target, kind, owns)
+            posix.sync_folder(os.path.dirname(path))
+        return True
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self._target.url)
+
+    def child_names(self) -> set[str]:
+        folders, _ = self._target.entries()
+        return set(map(original_name, folders))
+
+    def sweep(self) -> None:
+        with failing_as("clean up", self._target.url):
+            sweep(self._target.url)
+
+
+def _recover(target: Store, kind: Kind) -> None:
+    """Undo what crashed saves to this path left behind."""
+    path, parent = target.url, os.path.dirname(target.url)
+    if not os.path.isdir(parent):
+        return
+    with failing_as("clean up beside", path):
+        if os.path.isdir(backup_of(path)):
+            with workspace_beside(path) as workspace, posix.folder_lock(parent):
+                _settle_backup(target, kind, workspace)
+        with suppress(PermissionError):
+            sweep(parent, path)
+
+
+def _settle_backup(target: Store, kind: Kind, workspace: Workspace) -> None:
+    """Delete the backup if a new output has taken its place, and otherwise put it back."""
+    path, old = target.url, backup_of(target.url)
+    if not os.path.isdir(old):
+        return
+    if owner_of(target, kind) is not None:
+        workspace.take(old)
+    elif not os.path.isdir(path) or not os.listdir(path):
+        os.rename(old, path)
+    else:
+        raise CheckpointExistsError(
+            f"a crashed overwrite left the checkpoint at {old!r}, and {path!r} now holds files "
+            "that zshard did not write; move those away, and it will be put back"
+        )
+    posix.sync_folder(os.path.dirname(path))
+
+
+def _rescue_latecomers(doomed: Store, target: Store, kind: Kind, owns: Owns) -> None:
+    """Put back files that others wrote between our look at a folder and our moving it."""
+    for key in list(foreign_files(doomed, kind, owns)):
+        posix.make_folders(os.path.dirname(f"{target.url}/{key}"))
+        os.rename(f"{doomed.url}/{key}", f"{target.url}/{key}")
+
+
+def _can_rename(path: str) -> bool:
+    return not os.path.ismount(path) and os.access(os.path.dirname(path), os.W_OK | os.R_OK)
+
+
+class StagedCommit:
+    def __init__(
+        self, target: Store, store_at: Callable[[str], Store], kind: Kind, overwrite: bool
+    ) -> None:
+        self._target, self._store_at = target, store_at
+        self._kind, self._overwrite = kind, overwrite
+        self._workspace = Workspace(target.url)
+        self.ticket = Ticket(self._workspace.token)
+        self.store = store_at(staging_folder(target.url, self.ticket.token))
+
+    def commit(self, root: bytes) -> None:
+        self.store.put(self._kind.root, root)
+        path = self._target.url
+        with failing_as("commit", path), posix.folder_lock(os.path.dirname(path)):
+            _settle_backup(self._target, self._kind, self._workspace)
+            try:
+                os.rename(self.store.url, path)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+                self._replace(path)
+            posix.sync_folder(os.path.dirname(path))
+            _settle_backup(self._target, self._kind, self._workspace)
+        self._workspace.remove()
+
+    def _replace(self, path: str) -> None:
+        # Look again: the folder may have changed while we wrote.
+        owns = owner_of(self._target, self._kind) if self._overwrite else None
+        if owns is None:
+            raise already_exists(self._target) from None
+        refuse_foreign_files(self._target, self._kind, owns)
+        with suppress(OSError):
+            shutil.copymode(path, self.store.url)
+        old = self.store.url
+        if not posix.exchange(self.store.url, path):
+            os.rename(path, old := backup_of(path))
+            try:
+                os.rename(self.store.url, path)
+            except OSError:
+                os.rename(old, path)
+                raise
+        _rescue_latecomers(self._store_at(old), self._target, self._kind, owns)
+
+    def abort(self, *, writers_stopped: bool = True) -> None:
+        self._workspace.remove()

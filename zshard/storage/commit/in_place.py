@@ -1,0 +1,120 @@
+"""Commit in place, for object stores and for folders that cannot be renamed.
+
+The writer holds a lease while it writes at the final path, and creates the root file last.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from zshard.errors import CheckpointExistsError, ZshardError
+from zshard.storage.commit.lease import Lease, LeaseState, is_issued_for
+from zshard.storage.commit.ownership import (
+    ROOT_BYTES,
+    already_exists,
+    cannot_overwrite,
+    foreign_files,
+    inventories,
+    owner_of,
+    refuse_foreign_files,
+)
+from zshard.storage.commit.protocol import Kind, Ticket
+from zshard.storage.store import Store
+
+
+class InPlace:
+    """The `CommitProtocol` of an object store."""
+
+    def __init__(self, target: Store) -> None:
+        self._target = target
+
+    def begin(self, kind: Kind, overwrite: bool, draft: bytes) -> LeasedCommit:
+        if owner_of(self._target, kind) is not None:
+            raise cannot_overwrite(self._target)
+        return LeasedCommit(self._target, kind, draft)
+
+    def join(self, ticket: Ticket) -> Store | None:
+        return self._target if is_issued_for(self._target, ticket) else None
+
+    def places_to_read(self) -> list[Store]:
+        return [self._target]
+
+    def delete(self, kind: Kind) -> list[str]:
+        if owner_of(self._target, kind) is None:
+            return []
+        delete_in_place(self._target, kind)
+        return list(foreign_files(self._target, kind, None))
+
+    def remove_if_empty(self) -> None:
+        """A prefix vanishes with its last object."""
+
+    def child_names(self) -> set[str]:
+        folders, _ = self._target.entries()
+        return set(folders)
+
+    def sweep(self) -> None:
+        """This protocol makes no temporary folders."""
+
+
+class LeasedCommit:
+    def __init__(self, store: Store, kind: Kind, draft: bytes) -> None:
+        refuse_foreign_files(store, kind, None)
+        self.store, self._kind, self._lease = store, kind, Lease(store)
+        self.ticket = self._lease.ticket
+        self._root_sent = False
+        try:
+            if owner_of(store, kind) is not None:
+                raise already_exists(store)
+            store.create(self._lease.inventory, draft)
+        except BaseException:
+            self.abort()
+            raise
+
+    def commit(self, root: bytes) -> None:
+        self._require_lease()
+        self._root_sent = True
+        try:
+            self.store.create(self._kind.root, root)
+        except FileExistsError:
+            self._root_sent = False
+            raise already_exists(self.store) from None
+        # A successor takes the lease and then looks for a root, so one of us sees the other.
+        try:
+            self._require_lease()
+        except CheckpointExistsError:
+            if self.store.get(self._kind.root, ROOT_BYTES) == root:
+                self.store.delete([self._kind.root])
+            raise
+        # Clean up only now: until the root was ours, a writer that seemed dead could still commit.
+        names = inventories(self.store)
+        if names == [self._lease.inventory] or self._lease.clear(self._kind, names):
+            self._lease.release(names)
+        self._lease.stop()
+
+    def _require_lease(self) -> None:
+        if not self._lease.is_held():
+            raise CheckpointExistsError(
+                f"another job took over {self.store.where()} before this one had finished; "
+                "save again to another path"
+            )
+
+    def abort(self, *, writers_stopped: bool = True) -> None:
+        own = [self._lease.inventory]
+        # Once the root has been sent it may yet land, so nothing may be deleted.
+        with suppress(ZshardError):
+            if not self._root_sent and self._lease.clear(self._kind, own) and writers_stopped:
+                self._lease.release(own)
+        self._lease.stop()
+
+
+def delete_in_place(store: Store, kind: Kind, known_dead: LeaseState | None = None) -> None:
+    """Delete an output, root first. With `known_dead`, delete only what a crash left."""
+    lease = Lease(store, known_dead)
+    try:
+        if known_dead is None and (root := store.get(kind.root, ROOT_BYTES)) is not None:
+            store.create(lease.inventory, root)
+            store.delete([kind.root])
+        if lease.clear(kind, names := inventories(store)):
+            lease.release(names)
+    finally:
+        lease.stop()

@@ -1,0 +1,138 @@
+"""The right to write in place under a prefix.
+
+A writer takes the lease with an exclusive create, and keeps a heartbeat while it works. A lease
+whose heartbeat stays unchanged is dead, and is taken over by creating the next generation.
+"""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from zshard.errors import CheckpointExistsError, StorageError
+from zshard.storage.commit.ownership import (
+    HEARTBEAT,
+    INVENTORY,
+    LEASE,
+    inventories,
+    is_bookkeeping,
+    listed_in,
+    owner_of,
+)
+from zshard.storage.commit.protocol import Kind, Ticket
+from zshard.storage.store import Store
+
+HEARTBEAT_SECONDS = 4.0
+DEAD_SECONDS = 40.0
+
+_SMALL = 1024
+
+
+class LeaseState(NamedTuple):
+    """All that shows whether a lease's holder lives."""
+
+    generation: int
+    token: bytes | None
+    heartbeat: bytes | None
+
+
+def _generations(store: Store) -> list[int]:
+    suffixes = (name.removeprefix(LEASE) for name in store.entries()[1] if name.startswith(LEASE))
+    return [int(suffix) for suffix in suffixes if suffix.isdecimal()]
+
+
+def state_of(store: Store) -> LeaseState | None:
+    """None if the prefix has no lease."""
+    generation = max(_generations(store), default=None)
+    if generation is None:
+        return None
+    return LeaseState(
+        generation, store.get(f"{LEASE}{generation}", _SMALL), store.get(HEARTBEAT, _SMALL)
+    )
+
+
+def _busy(store: Store) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        f"another job is writing to {store.where()}; wait for it, or choose another path"
+    )
+
+
+def _wait_out(store: Store, state: LeaseState) -> LeaseState | None:
+    """Watch a lease until it is known to be dead, or is released. Raise if it is alive."""
+    deadline = time.monotonic() + DEAD_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(HEARTBEAT_SECONDS / 4)
+        if (now := state_of(store)) is None:
+            return None
+        if now != state:
+            raise _busy(store)
+    return state
+
+
+class Lease:
+    def __init__(self, store: Store, known_dead: LeaseState | None = None) -> None:
+        state = state_of(store)
+        if state is not None and state != known_dead:
+            state = _wait_out(store, state)
+        self.store = store
+        self._generation = 0 if state is None else state.generation + 1
+        self._key, self._token = f"{LEASE}{self._generation}", secrets.token_hex(16)
+        self.inventory = INVENTORY + self._token
+        self.ticket = Ticket(self._token, self._generation)
+        self._stopped = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, name="zshard-heartbeat", daemon=True)
+        try:
+            store.create(self._key, self._token.encode())
+        except FileExistsError:
+            raise _busy(store) from None
+        with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no threads while exiting
+            self._heartbeat.start()
+
+    def _beat(self) -> None:
+        for count in itertools.count():
+            if self._stopped.wait(HEARTBEAT_SECONDS):
+                return
+            with suppress(StorageError):  # if this lasts, the lease is lost and the commit says so
+                self.store.put(HEARTBEAT, f"{self._token} {count}".encode())
+
+    def is_held(self) -> bool:
+        state = state_of(self.store)
+        ours = self._generation, self._token.encode()
+        return state is not None and (state.generation, state.token) == ours
+
+    def stop(self) -> None:
+        """Let the lease die, so that the next writer waits it out and cleans up."""
+        self._stopped.set()
+        if self._heartbeat.is_alive():
+            self._heartbeat.join()
+
+    def clear(self, kind: Kind, names: list[str]) -> bool:
+        """Delete what these inventories list and no output uses. False if the lease is lost."""
+        listed, files = listed_in(self.store, kind, names), list(self.store.files())
+        # Check after listing: then the list has none of a successor's files, even if we stall now.
+        if not self.is_held():
+            return False
+        in_use = owner_of(self.store, kind) or (lambda _: False)
+        self.store.delete([key for key in files if listed(key) and not in_use(key)])
+        return True
+
+    def release(self, names: list[str]) -> None:
+        """Remove these inventories, our lease, and what dead leases left."""
+        self.stop()
+        present = filter(is_bookkeeping, self.store.entries()[1])
+        others = set(inventories(self.store)) - set(names)
+        stale = [name for name in present if name != self._key and name not in others]
+        if self.is_held():
+            self.store.delete(stale)
+            self.store.delete([self._key])
+
+
+def is_issued_for(store: Store, ticket: Ticket) -> bool:
+    """Whether the lease that this ticket names was taken in this store."""
+    if ticket.lease_generation is None:
+        return False
+    return store.get(f"{LEASE}{ticket.lease_generation}", _SMALL) == ticket.token.encode()

@@ -1,0 +1,66 @@
+"""What a commit protocol does. `S` is always `Store`, which imports this file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+S = TypeVar("S", covariant=True)
+
+# Whether the file with this key is part of an output.
+Owns = Callable[[str], bool]
+
+
+class Kind(NamedTuple):
+    """A kind of output: a checkpoint, or an exported folder."""
+
+    root: str  # the file whose presence commits it
+    owner: Callable[[bytes, str], Owns | None]  # from the root and its location; None if not ours
+
+
+class Ticket(NamedTuple):
+    """What lets another process find an attempt, and write to it."""
+
+    token: str  # random, and new for each attempt
+    lease_generation: int | None = None  # None for a commit by rename, which takes no lease
+
+
+class Commit(Protocol[S]):
+    """One attempt to write an output, held by the process that will commit it."""
+
+    @property
+    def store(self) -> S:
+        """Where the files go."""
+
+    @property
+    def ticket(self) -> Ticket: ...
+
+    def commit(self, root: bytes) -> None: ...
+
+    def abort(self, *, writers_stopped: bool = True) -> None:
+        """Clean up as far as is safe. It may follow a failed `commit`, and never raises."""
+
+
+class CommitProtocol(Protocol[S]):
+    """How outputs appear at one store's path, and vanish from it."""
+
+    def begin(self, kind: Kind, overwrite: bool, draft: bytes) -> Commit[S]:
+        """Start an attempt. `draft` lists the same files as the root that will commit it."""
+
+    def join(self, ticket: Ticket) -> S | None:
+        """Where another writer's files go. None if the attempt did not begin at this path."""
+
+    def places_to_read(self) -> Sequence[S]:
+        """Where to look for a committed output, in order, while an overwrite may be moving it."""
+
+    def delete(self, kind: Kind) -> list[str]:
+        """Delete a committed output. Files that zshard did not write stay, and are returned."""
+
+    def remove_if_empty(self) -> None:
+        """Remove the folder itself, on a store that has folders."""
+
+    def child_names(self) -> set[str]:
+        """The names directly below this path that may hold a committed output."""
+
+    def sweep(self) -> None:
+        """Remove the temporary folders that dead writers left directly below this path."""
