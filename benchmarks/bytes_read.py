@@ -6,7 +6,7 @@ from operator import truediv
 
 import zshard
 from benchmarks.measure import Result, on_ranks
-from benchmarks.workloads import MODELS, Workload
+from benchmarks.workloads import Workload
 from tests.support import bytes_read_by
 
 RULES = {"rows": {"*": ["x"]}, "columns": {"*norm*": ["x"], "*": [None, "x"]}}
@@ -41,5 +41,5 @@ def _reshards(folder, name):
         shutil.rmtree(path)
 
 
-def run(folder):
-    return on_ranks(_reshards, folder, MODELS, ranks=1)
+def run(folder, options):
+    return on_ranks(_reshards, folder, options.workloads, ranks=1)

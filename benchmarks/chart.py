@@ -5,20 +5,18 @@ from statistics import median
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.loads import TARGETS
-from benchmarks.workloads import MODELS
+from benchmarks.round_trips import LOADS
 
 _COLOURS = {"zshard": "#1f6feb", "zshard, packed": "#1f6feb", "floor": "#d0d7de"}
 
 
-def draw(results, file):
+def draw(results, workloads, file):
     """A bar for each contender's median, and a line from its fastest round to its slowest."""
     times = {result.what: result.times for result in results if result.times}
     figure = Figure(figsize=(10, 5), layout="constrained")
-    for name, row in zip(
-        MODELS, figure.subplots(len(MODELS), len(TARGETS), sharey=True), strict=True
-    ):
-        for panel, axes in zip(TARGETS, row, strict=True):
+    rows = figure.subplots(len(workloads), len(LOADS), sharey=True, squeeze=False)
+    for name, row in zip(workloads, rows, strict=True):
+        for panel, axes in zip(LOADS.values(), row, strict=True):
             axes.set_title(what := f"{name}: {panel}", fontsize=10, loc="left")
             for peer, rounds in reversed(times[what].items()):
                 axes.barh(peer, median(rounds), color=_COLOURS.get(peer, "#8c959f"))

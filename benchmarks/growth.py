@@ -5,14 +5,14 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from benchmarks.loads import time_cached_load
 from benchmarks.measure import Result, in_turn, on_ranks, ratio
-from benchmarks.peers import PEERS
-from benchmarks.saves import time_save
-from benchmarks.workloads import GROWN, MODELS, SMALL, TENFOLD, Workload
+from benchmarks.peers import PEERS, zshard_peer
+from benchmarks.timings import time_cached_load, time_save
+from benchmarks.versions import TODAY
+from benchmarks.workloads import GROWN, SMALL, TENFOLD, Workload
 from tests.support import peak_memory_of
 
-_ZSHARD = PEERS["zshard"]
+_ZSHARD = zshard_peer(TODAY)
 
 
 def _save_and_load(path, workload):
@@ -20,14 +20,14 @@ def _save_and_load(path, workload):
     return time_save(_ZSHARD, path, workload), time_cached_load(_ZSHARD, path, workload), floor
 
 
-def _time(folder, name):
+def _time(folder, name, options):
     small = Workload(SMALL.format(name), 0, filled=True)
     for more in TENFOLD:
         large = Workload(GROWN.format(name, more), 0, filled=True)
         contenders = {
             size: partial(_save_and_load, f"{folder}/saved", size) for size in (small, large)
         }
-        rounds = in_turn(contenders, rounds=3)
+        rounds = in_turn(contenders, options.rounds or 3)
         for number, verb in enumerate(("save", "cached load", "save by the floor")):
             growth, text = ratio(
                 *([each[number] for each in rounds[size]] for size in (large, small))
@@ -56,10 +56,12 @@ def _memory(folder, name):
     yield Result(what, figures, "under 256 MiB", max(rises.values()) < 256)
 
 
-def time(folder):
-    return on_ranks(_time, folder, MODELS)
+def time(folder, options):
+    return on_ranks(_time, folder, options.workloads, options)
 
 
-def memory(folder):
-    grown = [GROWN.format(name, more) for name in MODELS for more in TENFOLD]
-    return on_ranks(_memory, folder, [*MODELS, *grown, "wide's largest tensor, ten times as tall"])
+def memory(folder, options):
+    models = options.workloads
+    grown = [GROWN.format(name, more) for name in models for more in TENFOLD]
+    tall = ["wide's largest tensor, ten times as tall"] if "wide" in models else []
+    return on_ranks(_memory, folder, [*models, *grown, *tall])

@@ -1,6 +1,7 @@
-"""python -m benchmarks.job_runners NAME SOURCE DESTINATION: prints seconds and peak MiB.
+"""python -m benchmarks.job_runners NAME SOURCE DESTINATION [PACKAGE]: prints seconds and peak MiB.
 
 Each contender gets a process of its own, which imports only what it needs before the clock starts.
+zshard's jobs take the folder of the package to run.
 """
 
 import os
@@ -9,11 +10,11 @@ import time
 from pathlib import Path
 
 from benchmarks.files import sync_all
+from benchmarks.versions import Version
 
 
-def reshard(source, destination):
-    import zshard
-
+def reshard(source, destination, package):
+    zshard = Version(package, Path(package)).imported()
     columns = zshard.Sharding({"x": 2}, {"*norm*": ["x"], "*": [None, "x"]})
     return lambda: zshard.reshard(source, destination, columns)
 
@@ -44,9 +45,8 @@ def rechunk(source, destination):
     return run
 
 
-def export(source, destination):
-    import zshard
-
+def export(source, destination, package):
+    zshard = Version(package, Path(package)).imported()
     return lambda: zshard.export(source, destination)
 
 

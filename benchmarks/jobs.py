@@ -12,13 +12,13 @@ import zarr
 
 import zshard
 from benchmarks.files import warm
-from benchmarks.measure import RANKS, Result, in_turn, medians, speeds, wake_free_memory
+from benchmarks.measure import RANKS, Result, in_turn, medians, over_past, speeds, wake_free_memory
 from benchmarks.workloads import Workload
 from tests.ranks import run_ranks
 
 
-def _save(rank, folder):
-    rows = Workload("wide", 0, filled=True)
+def _save(rank, folder, name):
+    rows = Workload(name, 0, filled=True)
     zshard.save_sharded(f"{folder}/zshard", rows.state)
     dcp.save(rows.state, checkpoint_id=f"{folder}/dcp")
 
@@ -31,34 +31,38 @@ def _copy_as_plain_zarr(folder):
         group.create_array(name, data=w[...], chunks=tuple(map(max, w.chunks)), compressors=None)
 
 
-def run(folder):
-    run_ranks(RANKS, _save, folder)
+def _time(folder, peaks, job, source, *package):
+    source, out = f"{folder}/{source}", f"{folder}/out"
+    os.sync()
+    warm(source)
+    wake_free_memory()
+    command = [sys.executable, "-m", "benchmarks.job_runners", job, source, out, *package]
+    elapsed, peak = map(float, subprocess.check_output(command).split())
+    assert peaks or zshard.diff(f"{folder}/zshard", out).equal
+    shutil.rmtree(out)
+    peaks.append(peak)
+    return elapsed
+
+
+def run(folder, options):
+    name = options.workloads[-1]  # wide, unless others are chosen
+    run_ranks(RANKS, _save, folder, name)
     _copy_as_plain_zarr(folder)
-    peaks = {}
-
-    def timed(job, source):
-        source, out = f"{folder}/{source}", f"{folder}/out"
-        os.sync()
-        warm(source)
-        wake_free_memory()
-        command = [sys.executable, "-m", "benchmarks.job_runners", job, source, out]
-        elapsed, peak = map(float, subprocess.check_output(command).split())
-        assert job in peaks or zshard.diff(f"{folder}/zshard", out).equal
-        shutil.rmtree(out)
-        peaks.setdefault(job, []).append(peak)
-        return elapsed
-
-    for ours, peer, job, source in (
-        ("reshard", "Dask rechunk", "rechunk", "zarr"),
-        ("export", "DCP and save_file", "convert", "dcp"),
+    for job, peer, peer_job in (
+        ("reshard", "Dask rechunk", ("rechunk", "zarr")),
+        ("export", "DCP and save_file", ("convert", "dcp")),
     ):
+        ours = {version.label: (job, "zshard", version.folder) for version in options.versions}
+        jobs, counts = ours | {peer: peer_job}, options.rounds_for(ours, [peer], 3)
+        peaks = {key: [] for key in counts}
         times = in_turn(
-            {"zshard": partial(timed, ours, "zshard"), peer: partial(timed, job, source)}, rounds=3
+            {key: partial(_time, folder, peaks[key], *jobs[key]) for key in counts}, counts
         )
-        yield medians(f"wide: {ours}", times)
-        yield from speeds(f"wide: {ours}", times, {peer: 2})
-        mine, theirs = statistics.median(peaks[ours]), statistics.median(peaks[job])
-        goal = ("a quarter of the peer's", mine <= theirs / 4) if ours == "export" else ()
-        yield Result(
-            f"wide: {ours}, peak memory", f"zshard {mine:.0f} MiB, {peer} {theirs:.0f} MiB", *goal
-        )
+        yield medians(what := f"{name}: {job}", times)
+        yield from speeds(what, times, {peer: 2})
+        yield from over_past(what, times, options.past)
+        mib = {key: statistics.median(each) for key, each in peaks.items()}
+        judged = job == "export" and peer in mib
+        goal = ("a quarter of the peer's", mib["zshard"] <= mib[peer] / 4) if judged else ()
+        figures = ", ".join(f"{key} {peak:.0f} MiB" for key, peak in mib.items())
+        yield Result(f"{what}, peak memory", figures, *goal)

@@ -14,6 +14,8 @@ from tests.support import release_unused_memory
 ROUNDS = 5
 NOISY_ROUNDS = 11  # where times depend most on the host: on its disk, and on fresh pages
 RANKS = 2
+MOST_OVER_PAST = 1.1
+_PLENTY = 3 << 30
 
 
 class Result(NamedTuple):
@@ -24,41 +26,51 @@ class Result(NamedTuple):
     times: dict | None = None  # each contender's seconds in each round, for the chart
 
 
-def wake_free_memory(needed=0):
-    """Touch and free some memory, for the next contender's page cache and new tensors.
+def _together():
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def wake_free_memory(nbytes=_PLENTY):
+    """Touch and free this much on each rank, for the next contender's page cache and new tensors.
 
     A virtual machine may hand its free pages to the host, after which their first touch costs 15
     times as much. Without this, a contender's time would depend on who ran before it.
     """
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        np.empty(max(3 << 30, needed * 5 // 4), np.uint8)[::4096] = 1
+    memory = np.empty(nbytes, np.uint8)
+    memory[::4096] = 1
+    _together()  # or one rank could touch the pages that another has just freed
 
 
-def seconds(function, *, writes=0):
-    """The time until the slowest rank is done. It `writes` that many bytes to the page cache."""
+def seconds(function, *, fresh=_PLENTY):
+    """The time until the slowest rank is done. Each may use `fresh` bytes of free memory."""
     release_unused_memory()
-    wake_free_memory(writes)
-    together = dist.barrier if dist.is_initialized() else lambda: None
-    together()
+    wake_free_memory(fresh)
+    _together()
     start = time.perf_counter()
     function()
-    together()
+    _together()
     return time.perf_counter() - start
 
 
-def in_turn(contenders, rounds=ROUNDS):
-    """Each function's results. They are called in turn, so that noise falls on all alike."""
-    samples = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, function in contenders.items():
-            samples[name].append(function())
+def in_turn(contenders, rounds):
+    """Each function's results, for a number of rounds, or for each name's own number.
+
+    They are called in turn, and backwards in every other round, so that noise falls on all alike.
+    """
+    counts = rounds if isinstance(rounds, dict) else dict.fromkeys(contenders, rounds)
+    samples = {name: [] for name in counts}
+    for number in range(max(counts.values())):
+        for name in reversed(counts) if number % 2 else counts:
+            if number < counts[name]:
+                samples[name].append(contenders[name]())
     return samples
 
 
-def on_ranks(function, folder, names, ranks=RANKS):
-    """The first rank's results of `function(folder, name)` for each workload."""
+def on_ranks(function, folder, names, *args, ranks=RANKS):
+    """The first rank's results of `function(folder, name, *args)` for each workload."""
     for name in names:
-        yield from run_ranks(ranks, _call, function, f"{folder}/{name}", name)[0]
+        yield from run_ranks(ranks, _call, function, f"{folder}/{name}", name, *args)[0]
         shutil.rmtree(f"{folder}/{name}", ignore_errors=True)
 
 
@@ -72,14 +84,24 @@ def medians(what, times):
 
 
 def ratio(numerators, denominators):
-    """The median of the rounds' ratios, and the same with their range as text."""
-    each = [a / b for a, b in zip(numerators, denominators, strict=True)]
+    """The median ratio in the rounds that both ran, and the same with its range as text."""
+    each = [a / b for a, b in zip(numerators, denominators, strict=False)]
     return median(each), f"{median(each):.2f}× ({min(each):.2f} to {max(each):.2f})"
 
 
 def speeds(what, times, targets, ours="zshard"):
     """Our speed over each peer's, against the least that it should be, if there is one."""
     for peer, least in targets.items():
-        speed, text = ratio(times[peer], times[ours])
-        goal = (f"{least:.3g}×", speed >= least) if least else ()
-        yield Result(f"{what}, speed of {ours} over {peer}", text, *goal)
+        if peer in times:
+            speed, text = ratio(times[peer], times[ours])
+            goal = (f"{least:.3g}×", speed >= least) if least else ()
+            yield Result(f"{what}, speed of {ours} over {peer}", text, *goal)
+
+
+def over_past(what, times, past, suffix=""):
+    """Today's time over the past commit's, if there is one."""
+    if past:
+        ours, theirs = f"zshard{suffix}", f"{past.label}{suffix}"
+        share, text = ratio(times[ours], times[theirs])
+        goal = f"at most {MOST_OVER_PAST}×", share <= MOST_OVER_PAST
+        yield Result(f"{what}, time of {ours} over {past.label}", text, *goal)

@@ -25,11 +25,13 @@ from zshard.geometry.box import Box
 
 _ZARR_CHUNK_BYTES = 1 << 20  # the least that zarr-python's guide advises
 _ZARR_ARRAYS_AT_ONCE = 4
+LAYOUTS = {"plain": "", "packed": ", packed"}  # and what each adds to a contender's name
 
 
 class Peer(NamedTuple):
     save: Callable  # of a path and a workload
     load: Callable
+    start_save: Callable | None = None  # returns a future
 
 
 def _as_numpy(tensor):
@@ -166,22 +168,37 @@ def _dcp_save(threads, path, workload):
     dcp.save(workload.state, storage_writer=dcp.FileSystemWriter(path, thread_count=threads))
 
 
+def _dcp_load(path, workload):
+    dcp.load(workload.state, checkpoint_id=path)
+
+
+def _dcp_start_save(path, workload):
+    return dcp.async_save(workload.state, checkpoint_id=path)
+
+
 def _dcp(threads):
+    return Peer(partial(_dcp_save, threads), _dcp_load, _dcp_start_save)
+
+
+def zshard_peer(version, layout="plain"):
+    package = version.imported()
     return Peer(
-        partial(_dcp_save, threads), lambda path, into: dcp.load(into.state, checkpoint_id=path)
+        lambda path, workload: package.save_sharded(path, workload.state, layout=layout),
+        lambda path, workload: package.load_sharded(path, workload.state),
+        lambda path, workload: package.save_sharded_async(path, workload.state, layout=layout),
     )
 
 
-def _zshard(layout):
-    return Peer(
-        lambda path, workload: zshard.save_sharded(path, workload.state, layout=layout),
-        lambda path, workload: zshard.load_sharded(path, workload.state),
-    )
+def zshards(versions):
+    """Each layout of each version, with the versions of one layout next to each other."""
+    return {
+        version.label + suffix: zshard_peer(version, layout)
+        for layout, suffix in LAYOUTS.items()
+        for version in versions
+    }
 
 
 PEERS = {
-    "zshard": _zshard("plain"),
-    "zshard, packed": _zshard("packed"),
     "DCP": _dcp(1),
     "TensorStore": Peer(_tensorstore_save, _tensorstore_load),
     "zarr-python": Peer(_zarr_save, _zarr_load),

@@ -6,9 +6,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 import zshard
-from benchmarks.loads import time_load
 from benchmarks.measure import RANKS, Result, in_turn, medians, speeds
-from benchmarks.workloads import MODELS, Workload
+from benchmarks.timings import time_load
+from benchmarks.workloads import Workload
 from tests import services
 from tests.proxy import Proxy
 from tests.ranks import run_ranks
@@ -19,7 +19,7 @@ def _for_s3fs(port):
     return {"key": services.KEY, "secret": services.SECRET, "client_kwargs": client}
 
 
-def _loads(rank, name, direct, slow):
+def _loads(rank, name, direct, slow, rounds):
     url = f"s3://{services.BUCKET}/{name}"
     rows, columns = Workload(name, 0, filled=True), Workload(name, 1)
     for layout in ("plain", "packed"):
@@ -43,17 +43,17 @@ def _loads(rank, name, direct, slow):
         ),
     }
     return in_turn(
-        {key: partial(time_load, columns, load) for key, load in loaders.items()}, rounds=3
+        {key: partial(time_load, columns, load) for key, load in loaders.items()}, rounds
     )
 
 
-def run(folder):
+def run(folder, options):
     if services.find_minio() is None:
         yield Result("S3", "skipped, since there is no minio server; run 'make tools'")
         return
     with services.minio(folder) as port, Proxy(port, latency=0.03) as proxy:
-        for name in MODELS:
-            times = run_ranks(RANKS, _loads, name, port, proxy.port)[0]
+        for name in options.workloads:
+            times = run_ranks(RANKS, _loads, name, port, proxy.port, options.rounds or 3)[0]
             yield medians(what := f"{name}: rows to columns from S3", times)
             for layout in ("plain", "packed"):
                 yield from speeds(what, times, {"DCP": 3}, ours=layout)

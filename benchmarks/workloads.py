@@ -42,7 +42,9 @@ def _taller(shapes, times):
 MODELS = {
     "many": (torch.float32, _repeated(llama(30, 576, 1536, 192, 49152), 3)),
     "wide": (torch.bfloat16, llama(16, 2048, 8192, 512, 128256)),
+    "tiny": (torch.bfloat16, llama(1, 64, 128, 32, 256)),  # tries the code, and measures nothing
 }
+DEFAULT_MODELS = ["many", "wide"]
 # Growth starts from a quarter of the rows, so that ten times as much fits in memory, and cached.
 SMALL, GROWN = "a quarter of {}", "a quarter of {}, with ten times the {}"
 TENFOLD = {"tensors": _repeated, "bytes": _taller}
@@ -93,7 +95,7 @@ class Workload:
     def __init__(self, name, dim, *, filled=False):
         dtype, shapes = WORKLOADS[name]
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        self.dim, self.state, self.locals, self.boxes = dim, {}, {}, {}
+        self.name, self.dim, self.state, self.locals, self.boxes = name, dim, {}, {}, {}
         for key, shape in shapes.items():
             split = min(dim, len(shape) - 1)
             length = shape[split] // mesh.size()
