@@ -19,7 +19,7 @@ from zshard.engine.scheduler import ignore
 from zshard.errors import ShardingError, UnsupportedValueError
 from zshard.formats.native.output import Options, Output, encode_attrs, new_save_id
 from zshard.geometry.box import Box
-from zshard.handlers import leaves
+from zshard.handlers import table
 from zshard.handlers.process_group import process_place
 from zshard.handlers.shards import LocalShards
 from zshard.saving.assign import Planner
@@ -164,7 +164,7 @@ def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
             value = torch.load(io.BytesIO(data.getvalue()), weights_only=False)
             nodes[fqn] = capture({fqn: value}, Selection(), Coordinator([0]))[fqn]
             continue
-        box, local = _box(item), leaves.hold(fqn, data)
+        box, local = _box(item), table.local_shards(fqn, data)
         if local.shape != box.size and (box.volume or data.numel()):
             raise ShardingError(
                 f"DCP takes this rank's part of {fqn!r} for {box}, but it has shape {local.shape}. "

@@ -1,6 +1,7 @@
 """Wrappers that say how a part of a state is to be treated."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from zshard.errors import UnsupportedValueError
@@ -15,13 +16,20 @@ class PerRank:
     happened, and `saved` maps each rank of the save to its value, read on demand.
     """
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: object) -> None:
+        self.value: Any = value
         self.restored = False
         self.saved: Mapping[int, Any] = {}
 
     def __repr__(self) -> str:
         return f"PerRank({self.value!r})"
+
+
+@dataclass
+class PerRankTree:
+    """What a save makes of a `PerRank`: a subtree that each rank writes for itself."""
+
+    tree: object
 
 
 class Merged:
@@ -30,10 +38,10 @@ class Merged:
     Use it for the pipeline stages that one rank holds, or for optimizers that share a model.
     """
 
-    def __init__(self, parts: Iterable[Any]) -> None:
-        self.parts = list(parts) if isinstance(parts, Iterable) else []
+    def __init__(self, parts: Iterable[object]) -> None:
+        self.parts: list[Any] = list(parts) if isinstance(parts, Iterable) else []
         if not self.parts or not (
-            all(map(is_module, self.parts)) or all(map(is_optimizer, self.parts))
+            all(map(_is_module, self.parts)) or all(map(_is_optimizer, self.parts))
         ):
             kinds = [type(part).__name__ for part in self.parts] or type(parts).__name__
             raise UnsupportedValueError(
@@ -44,9 +52,9 @@ class Merged:
         return f"Merged([{', '.join(type(part).__name__ for part in self.parts)}])"
 
 
-def is_module(value: object) -> bool:
+def _is_module(value: object) -> bool:
     return is_a(value, "torch.nn", "Module")
 
 
-def is_optimizer(value: object) -> bool:
+def _is_optimizer(value: object) -> bool:
     return is_a(value, "torch.optim", "Optimizer")

@@ -22,15 +22,14 @@ def is_installed() -> bool:
     return is_imported() or importlib.util.find_spec("torch") is not None
 
 
-def revive(node: Any) -> Any:
+def revive(node: object) -> Any:
     """Turn stored torch dtypes, devices and sizes back into torch's own, if it is installed."""
-    kind = type(node)
-    if kind is TorchValue and is_installed():
+    if type(node) is TorchValue and is_installed():
         from zshard.handlers.torch.allocation import from_torch_value
 
         return from_torch_value(node)
-    if kind in (set, frozenset):
-        return kind(map(revive, node))
+    if type(node) is set or type(node) is frozenset:
+        return type(node)(map(revive, node))
     if members := trees.children(node):
         return trees.rebuild(node, [(revive(key), revive(member)) for key, member in members])
     return node

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from zshard.errors import MismatchError, listing, nearest, warn
 from zshard.formats.contents import warn_of_borrowing
@@ -34,16 +33,16 @@ _WARNINGS = {
 class Problems:
     missing: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
-    misfits: list[str] = field(default_factory=list)  # sentences
-    selected_in_vain: bool = False
+    misfits: list[str] = field(default_factory=list)  # whole sentences, where the others are names
+    selected_in_vain: bool = False  # nothing that select= chose has a target
     # The rest are only warned of.
     borrowed: list[str] = field(default_factory=list)  # given another rank's value
     not_restored: list[str] = field(default_factory=list)  # PerRank targets left as they were
-    other_stages: list[str] = field(default_factory=list)  # where there can be no other stage
+    other_stages: list[str] = field(default_factory=list)  # stored modules that no rank has
     unread: list[str] = field(default_factory=list)  # stored by an object that now lacks them
     regrouped: list[str] = field(default_factory=list)  # optimizers with groups in a new order
 
-    def settle(self, where: str, stored: Any, strict: bool, alone: bool) -> None:
+    def settle(self, where: str, stored: object, strict: bool, alone: bool) -> None:
         """Raise, or else warn about what will be skipped."""
         lines = _cut_short(self.misfits)
         if strict and (self.missing or self.unknown):
@@ -65,7 +64,7 @@ class Problems:
             if names := getattr(self, attribute):
                 warn(message.format(listing(names)))
 
-    def _missing_lines(self, stored: Any) -> list[str]:
+    def _missing_lines(self, stored: object) -> list[str]:
         names = _names(stored)
         return [
             f"{name!r} is not in the checkpoint{nearest(name, names) if n < _SUGGESTED else ''}"
@@ -73,7 +72,7 @@ class Problems:
         ]
 
 
-def _names(stored: Any) -> list[str]:
+def _names(stored: object) -> list[str]:
     return [trees.name_of(path) for path, _ in trees.leaves(stored)]
 
 

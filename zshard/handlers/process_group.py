@@ -1,12 +1,10 @@
 """This process's place among the ranks, found without importing torch."""
 
-from typing import Any
-
 from zshard.errors import UnsupportedValueError
 from zshard.handlers import optional
 
 
-def process_place(group: Any) -> tuple[list[int], int]:
+def process_place(group: object) -> tuple[list[int], int]:
     """The global ranks of a group, and this process's rank in it."""
     if optional.is_imported():
         from zshard.handlers.torch import groups

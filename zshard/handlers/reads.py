@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zshard.engine import planner
 from zshard.engine.aliasing import require_intact
@@ -15,27 +15,35 @@ from zshard.engine.compare import are_equal
 from zshard.engine.pages import prefer_huge_pages
 from zshard.engine.planner import Request
 from zshard.engine.progress import Progress, reporting
-from zshard.engine.results import new_array
 from zshard.errors import UnsupportedValueError
 from zshard.geometry.box import Box
-from zshard.geometry.sharded import Sharded
-from zshard.handlers import leaves, optional
+from zshard.handlers import optional, table
+from zshard.handlers.base import Handler, TensorHandler
 from zshard.handlers.shards import LocalShards
 from zshard.spec import dtypes
 from zshard.spec.values import Unreadable
 from zshard.tree import trees
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass
 class _Fill:
     name: str
     array: Array
-    target: Any
-    held: LocalShards
+    target: object
+    shards: LocalShards
     tied: tuple[_Fill, ...] = ()  # later names for the same memory
 
+    def targets(self) -> list[object]:
+        """The distinct objects that share this memory."""
+        if not self.tied:
+            return [self.target]
+        return list({id(fill.target): fill.target for fill in (self, *self.tied)}.values())
 
-def check_framework(framework: str | None, device: Any) -> None:
+
+def check_framework(framework: str | None, device: object) -> None:
     if framework not in (None, "numpy", "torch"):
         raise UnsupportedValueError(f"framework= takes 'numpy' or 'torch', not {framework!r}")
     if framework == "numpy" and device is not None and str(device) != "cpu":
@@ -43,13 +51,15 @@ def check_framework(framework: str | None, device: Any) -> None:
 
 
 class Reads:
+    """Nothing is read, and no target changes, until `run`."""
+
     def __init__(
-        self, framework: str | None = None, device: Any = None, dtype: object = None
+        self, framework: str | None = None, device: object = None, dtype: object = None
     ) -> None:
         check_framework(framework, device)
         if framework == "torch" and not optional.is_installed():
             raise UnsupportedValueError("torch is not installed; use framework='numpy'")
-        self.device = None
+        self.device: torch.device | None = None
         if device is not None and framework != "numpy":
             if not optional.is_installed():
                 raise UnsupportedValueError("device= needs torch, which is not installed")
@@ -58,36 +68,36 @@ class Reads:
             self.device = allocation.usable_device(device)
         self._framework, self._dtype = framework, dtypes.float_option(dtype)
         self._fills: dict[Hashable, _Fill] = {}
-        self._fresh: dict[Array, Any] = {}
+        self._fresh: dict[Array, object] = {}
         self._new: set[Hashable] = set()
 
     def fill(
-        self, name: str, array: Array, target: Any, held: LocalShards | None = None
+        self, name: str, array: Array, target: object, shards: LocalShards | None = None
     ) -> str | None:
         """Plan to fill a target of the array's shape, or return why it cannot be."""
-        held = held or leaves.hold(name, target)
-        if held.dtype is not None and not can_cast(array.dtype, held.dtype):
-            cast = f"{array.dtype.name}, which does not cast to {held.dtype.name}"
+        shards = shards or table.local_shards(name, target)
+        if shards.dtype is not None and not can_cast(array.dtype, shards.dtype):
+            cast = f"{array.dtype.name}, which does not cast to {shards.dtype.name}"
             return f"{name!r} is stored as {cast}"
-        for piece in held.pieces:
+        for piece in shards.pieces:
             if obstacle := piece.buffer.obstacle():
                 return f"{name!r} {obstacle}"
-        fill = _Fill(name, array, target, held)
-        if (first := self._fills.setdefault(held.memory, fill)) is not fill:
+        fill = _Fill(name, array, target, shards)
+        if (first := self._fills.setdefault(shards.memory, fill)) is not fill:
             first.tied += (fill,)
         return None
 
-    def note_new(self, held: LocalShards) -> None:
+    def note_new(self, shards: LocalShards) -> None:
         """Say that this load has allocated a tensor, which nothing has touched yet."""
-        self._new.add(held.memory)
+        self._new.add(shards.memory)
 
-    def will_fill(self, held: LocalShards) -> bool:
-        return held.memory in self._fills
+    def will_fill(self, shards: LocalShards) -> bool:
+        return shards.memory in self._fills
 
-    def fresh(self, stored: Any) -> Any:
+    def fresh(self, stored: object) -> object:
         """A copy of a stored tree with a new tensor for each array, to be filled by `run`."""
 
-        def leaf(_: trees.Path, value: Any) -> Any:
+        def leaf(_: trees.Path, value: object) -> object:
             if type(value) is Unreadable:
                 raise value.error()
             if not isinstance(value, Array):
@@ -98,18 +108,16 @@ class Reads:
 
         return optional.revive(trees.map_leaves(leaf, stored))
 
-    def _allocate(self, array: Array) -> Any:
+    def _allocate(self, array: Array) -> object:
         dtype = dtypes.after_option(array.dtype, self._dtype)
         framework = self._framework or (array.framework if optional.is_installed() else "numpy")
-        if framework == "torch" and dtype.in_torch:
-            from zshard.handlers.torch import allocation
-
-            out: Any = allocation.empty(array.shape, dtype, self.device)
-        else:
-            out = new_array(array.shape, dtype)
-        self.note_new(held := leaves.hold(array.name, out))
-        held.dtype = dtype  # NumPy shows a torch-only type as integers, but no cast is meant
-        self.fill(array.name, array, out, held)
+        handler = table.allocator_for(
+            "torch" if framework == "torch" and dtype.in_torch else "numpy"
+        )
+        out: object = handler.allocate(array.shape, dtype, self.device)
+        self.note_new(shards := handler.local_shards(array.name, out))
+        shards.dtype = dtype  # NumPy holds a type that it lacks as integers; do not cast to those
+        self.fill(array.name, array, out, shards)
         return out
 
     def conflicts(self) -> list[str]:
@@ -120,19 +128,17 @@ class Reads:
             for first in self._fills.values()
             for other in first.tied
             if other.array is not first.array
-            and not all(are_equal(first.array, other.array, box) for box in _boxes(first.held))
+            and not all(are_equal(first.array, other.array, box) for box in _boxes(first.shards))
         ]
 
     def _requests(self, fill: _Fill) -> list[Request]:
-        if fill.held.meta:
-            from zshard.handlers.torch import allocation
-
-            distinct = {id(alias.target): alias.target for alias in (fill, *fill.tied)}
-            allocation.materialise(fill.name, list(distinct.values()), self.device)
-            fill.held = leaves.hold(fill.name, fill.target)
-            self.note_new(fill.held)
-        dtype = fill.held.dtype or fill.array.dtype
-        return [Request(fill.array, p.box, p.buffer, p.start, dtype) for p in fill.held.pieces]
+        if fill.shards.meta:
+            handler = table.tensor_handler_for(fill.name, fill.target)
+            handler.materialise(fill.name, fill.targets(), self.device)
+            fill.shards = handler.local_shards(fill.name, fill.target)
+            self.note_new(fill.shards)
+        dtype = fill.shards.dtype or fill.array.dtype
+        return [Request(fill.array, p.box, p.buffer, p.start, dtype) for p in fill.shards.pieces]
 
     def run(self, progress: Progress = False) -> None:
         requests: list[Request] = []
@@ -140,7 +146,7 @@ class Reads:
         for fill in self._fills.values():
             own = self._requests(fill)
             requests += own
-            if self._new and fill.held.memory in self._new:
+            if self._new and fill.shards.memory in self._new:
                 new += own
         prefer_huge_pages({r.sink.bounds for r in new if isinstance(r.sink, HostBuffer)})
         total = sum(request.nbytes for request in requests)
@@ -149,24 +155,28 @@ class Reads:
                 planner.read(requests, advance)
             require_intact(requests)
         finally:
-            targets = (fill.target for fill in self._fills.values())
-            if changed := [tensor for target in targets for tensor in _torch_tensors(target)]:
-                from zshard.handlers.torch import tensors
-
-                tensors.finish_writing(changed)
+            finish_all(target for fill in self._fills.values() for target in fill.targets())
 
 
-def _boxes(held: LocalShards) -> list[Box]:
-    return [Box.whole(held.shape)] if held.meta else [piece.box for piece in held.pieces]
+def _boxes(shards: LocalShards) -> list[Box]:
+    return [Box.whole(shards.shape)] if shards.meta else [piece.box for piece in shards.pieces]
 
 
-def _torch_tensors(target: Any) -> list[Any]:
-    parts = target.shards.values() if isinstance(target, Sharded) else [target]
-    return list(filter(leaves.is_torch_tensor, parts))
+def finish_all(tensors: Iterable[object]) -> None:
+    """Tell each handler, in one call, which of its tensors were written to."""
+    by_handler: dict[Handler[Any], list[object]] = {}
+    for tensor in tensors:
+        by_handler.setdefault(table.handler_for(tensor), []).append(tensor)
+    for handler, own in by_handler.items():
+        assert isinstance(handler, TensorHandler)
+        handler.finish(own)
 
 
-def read_now(stored: Any, **options: Any) -> Any:
-    reads = Reads(**options)
+def read_now(
+    stored: object, *, framework: str | None = None, device: object = None, dtype: object = None
+) -> Any:
+    """A copy of a stored tree, with its arrays read into new tensors."""
+    reads = Reads(framework, device, dtype)
     value = reads.fresh(stored)
     reads.run()
     return value

@@ -39,7 +39,7 @@ def place(shard: Shard, buffer: Buffer) -> list[BufferPiece]:
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """The global ranks of a mesh, row-major. Its tensors share one, so it hashes by identity."""
+    """The global ranks of a mesh, row-major. A mesh has just one, so it hashes by identity."""
 
     ranks: Shape
 
@@ -54,11 +54,13 @@ class Lazy(NamedTuple):
 
 @dataclass
 class LocalShards:
+    """A tensor as a save or a load sees it: its global shape, and this rank's boxes in memory."""
+
     shape: Shape
-    dtype: DType | None  # unknown where a rank holds no shard to tell it by
+    dtype: DType | None  # None if this rank holds no shard, and so cannot know
     framework: Framework
     pieces: list[BufferPiece]
-    memory: Hashable  # equal for the same view of the same memory
+    memory: Hashable  # equal for tied tensors: the same view of the same memory
     whole: bool = False  # an ordinary tensor, as opposed to shards that happen to cover one
     on_mesh: tuple[Mesh, Layout] | None = None
     trusted: bool = False  # its copies on other ranks are declared to be equal
@@ -70,19 +72,23 @@ class LocalShards:
         name: str, shape: Shape, shards: list[tuple[Shape, LocalShards]], identity: int
     ) -> LocalShards:
         """Join whole tensors, each at its offset."""
-        if not all(held.whole and held.lazy is None and not held.meta for _, held in shards):
+        if not all(shard.whole and shard.lazy is None and not shard.meta for _, shard in shards):
             raise ShardingError(
                 f"the shards of {name!r} must be ordinary tensors or arrays in memory"
             )
-        found = {held.dtype for _, held in shards if held.dtype is not None}
+        found = {shard.dtype for _, shard in shards if shard.dtype is not None}
         if len(found) > 1:
             raise MismatchError(
                 f"the shards of {name!r} differ in dtype: {listing(d.name for d in found)}"
             )
-        pieces = [p._replace(box=p.box.shift(at)) for at, held in shards for p in held.pieces]
-        memory = (shape, *((at, held.memory) for at, held in shards)) if pieces else identity
+        pieces = [p._replace(box=p.box.shift(at)) for at, shard in shards for p in shard.pieces]
+        memory = (shape, *((at, shard.memory) for at, shard in shards)) if pieces else identity
         framework = shards[0][1].framework if shards else "torch"
         return LocalShards(shape, next(iter(found), None), framework, pieces, memory)
+
+    @staticmethod
+    def of_lazy(lazy: Lazy, dtype: DType, framework: Framework) -> LocalShards:
+        return LocalShards(lazy.grid.shape, dtype, framework, [], lazy.token, whole=True, lazy=lazy)
 
     @property
     def whole_grid(self) -> Grid:

@@ -1,22 +1,22 @@
 """What may stand at the top of a state."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from zshard.errors import UnsupportedValueError
-from zshard.handlers import leaves
-from zshard.tree import trees
+from zshard.handlers import table
+from zshard.handlers.stored import is_dict, is_sequence
 
 
-def as_state(state: Any) -> Any:
-    if leaves.is_tensor(state) or not (
-        isinstance(state, Mapping)
-        or type(state) in trees.SEQUENCES
-        or leaves.is_filled_in_place(state)
-    ):
-        raise UnsupportedValueError(
-            f"a state is a dict, a list or a module, not a {type(state).__name__}; "
-            "give it a name, as in {'weights': ...}"
-        )
-    custom = isinstance(state, Mapping) and type(state) not in trees.DICTS
-    return dict(state) if custom and not leaves.is_stateful(state) else state
+def as_state(state: object) -> object:
+    """The state itself, or a dict in place of a mapping that no handler knows."""
+    if is_dict(state) or is_sequence(state):
+        return state
+    if not table.is_tensor(state):
+        if table.is_loaded_in_place(state):
+            return state
+        if isinstance(state, Mapping):
+            return dict(state)
+    raise UnsupportedValueError(
+        f"a state is a dict, a list or a module, not a {type(state).__name__}; "
+        "give it a name, as in {'weights': ...}"
+    )

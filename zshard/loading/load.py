@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
-from typing import Any
+from collections.abc import Mapping, MutableMapping
+from typing import Any, cast
 
 from zshard.engine.progress import Progress, check_progress
 from zshard.engine.views import ShardedTree
@@ -17,21 +17,20 @@ from zshard.handlers.state import as_state
 from zshard.loading.binding import Binder
 from zshard.storage.locate import Location, StorageOptions, locate
 from zshard.tree.selection import Rename, Select, Selection
-from zshard.tree.trees import name_of
 
 
 def load_sharded(
     path: Location,
-    state: Any = None,
+    state: object = None,
     *,
     strict: bool = True,
     select: Select = None,
     rename: Rename = None,
-    device: Any = None,
-    group: Any = None,
+    device: object = None,
+    group: object = None,
     sharding: Sharding | None = None,
     rank: int | None = None,
-    dtype: Any = None,
+    dtype: object = None,
     framework: str | None = None,
     storage_options: StorageOptions = None,
     progress: Progress = None,
@@ -90,12 +89,12 @@ def load_sharded(
     loaded = finish()
     _warn_of_meta_tensors(binder)
     if target is not state and isinstance(state, MutableMapping):
-        state.update(loaded)
+        state.update(cast(Mapping[object, object], loaded))
         return state
     return loaded
 
 
-def _place(group: Any, sharding: Sharding | None, rank: int | None) -> tuple[int, int]:
+def _place(group: object, sharding: Sharding | None, rank: int | None) -> tuple[int, int]:
     """The number of ranks that are loading, and which of them this is."""
     members, own = process_place(group)
     if sharding is None:
@@ -110,13 +109,7 @@ def _place(group: Any, sharding: Sharding | None, rank: int | None) -> tuple[int
 
 
 def _warn_of_meta_tensors(binder: Binder) -> None:
-    names = (
-        name_of((*path, name))
-        for path, view in binder.loaded_modules
-        for name, tensor in view.own_tensors()
-        if tensor.is_meta
-    )
-    if on_meta := list(filter(binder.selection.covers, names)):
+    if on_meta := binder.left_on_meta():
         warn(
             f"still on the meta device, since the checkpoint has no values for them: "
             f"{listing(on_meta)}. Initialise them before running the model"

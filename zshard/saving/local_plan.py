@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 from zshard.geometry.layout import Layout
+from zshard.handlers.markers import PerRankTree
 from zshard.handlers.shards import LocalShards, Mesh
-from zshard.saving.capture import Own
 from zshard.spec import limits, values
 from zshard.spec.values import Encoded, Json, canonical
 from zshard.tree import trees
@@ -76,7 +76,7 @@ class LocalPlan:
         members = None
         if isinstance(node, LocalShards):
             entry = self._tensor(node_id, node)
-        elif isinstance(node, Own):
+        elif isinstance(node, PerRankTree):
             entry = '{"own":true}'
         elif isinstance(node, Encoded):
             entry = canonical({"value": node.json})

@@ -15,8 +15,8 @@ from zshard.formats.native.output import write_rank_documents, write_work
 from zshard.formats.native.writer import Destination, Packed
 from zshard.geometry.box import Box, Shape, flat_index, unflatten
 from zshard.geometry.layout import Layout
+from zshard.handlers.markers import PerRankTree
 from zshard.handlers.shards import LocalShards, Mesh
-from zshard.saving.capture import Own
 from zshard.saving.dask_arrays import write_dask_arrays
 from zshard.saving.global_plan import GlobalPlan
 from zshard.saving.local_plan import path_of
@@ -81,7 +81,7 @@ class RankWriter:
     def _own_value(self, base: Path, node: Any) -> Json:
         def stored(path: Path, leaf: Any) -> Any:
             path = (*base, *path)
-            if isinstance(leaf, Own):
+            if isinstance(leaf, PerRankTree):
                 return values.Encoded(self._own_value(path, leaf.tree))
             if not isinstance(leaf, LocalShards):
                 return leaf

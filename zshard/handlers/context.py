@@ -1,0 +1,107 @@
+"""What a handler may ask of the save or the load that calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+
+from zshard.engine.array import Array
+from zshard.formats.contents import RankValues
+from zshard.handlers.finish import Finish
+from zshard.handlers.problems import Problems
+from zshard.handlers.shards import LocalShards
+from zshard.tree import trees
+from zshard.tree.selection import Selection
+from zshard.tree.trees import Path
+
+if TYPE_CHECKING:
+    import torch
+
+_Value = TypeVar("_Value")
+_Adapter = TypeVar("_Adapter")
+
+
+class StateIndex:
+    """Lets one leaf find the others, as an optimizer must to name its parameters."""
+
+    def __init__(self, state: object) -> None:
+        self._trees: list[tuple[Path, object]] = [((), state)]
+        self._adapters: dict[Hashable, tuple[object, object]] = {}
+
+    def include(self, path: Path, state_dict: object) -> object:
+        """Add an object's state dict to what `leaves` walks, and return it."""
+        self._trees.append((path, state_dict))
+        return state_dict
+
+    def leaves(self) -> Iterator[tuple[Path, object]]:
+        for path, tree in self._trees:
+            yield from trees.leaves(tree, path)
+
+    def adapter(self, make: Callable[[_Value], _Adapter], value: _Value) -> _Adapter:
+        """`make(value)`, computed once in a save or a load."""
+        if (key := (make, id(value))) not in self._adapters:
+            self._adapters[key] = value, make(value)  # keeping the value keeps its id unique
+        _, adapter = self._adapters[key]
+        return cast(_Adapter, adapter)
+
+
+class SaveContext(Protocol):
+    index: StateIndex
+    world_size: int
+
+    def expand(self, node: object, path: Path) -> object:
+        """Have the node's own handler expand it."""
+
+    def are_same(self, first: object, second: object, path: Path) -> bool:
+        """Whether two nodes would be stored alike."""
+
+    def trust_copies(self, tensor_ids: Iterable[int]) -> None:
+        """Declare these tensors equal on every rank, so that their copies are not compared."""
+
+    def wait_for_ranks(self) -> None:
+        """Wait until every rank has entered this save, or raise."""
+
+
+class PendingReads(Protocol):
+    """The reads that will run once the whole state is bound."""
+
+    device: torch.device | None  # where new tensors go
+
+    def fill(
+        self, name: str, array: Array, target: object, shards: LocalShards | None = None
+    ) -> str | None:
+        """Plan to fill a target of the array's shape, or return why it cannot be."""
+
+    def note_new(self, shards: LocalShards) -> None:
+        """Say that this load has allocated a tensor, which nothing has touched yet."""
+
+
+class LoadContext(Protocol):
+    index: StateIndex
+    world_size: int
+    saved_world_size: int
+    saved_rank: int | None  # this rank, if the save had the same number of ranks
+    selection: Selection
+    problems: Problems
+    reads: PendingReads
+    text_keys: bool  # the checkpoint went through DCP, which turns dict keys into strings
+    inside_object: bool  # what is being bound came from an object's state_dict()
+    found: int  # how many stored leaves have a target
+
+    def bind(self, target: object, stored: object, path: Path, *, loose: bool = False) -> Finish:
+        """Have the target's own handler bind it. `stored` may be ABSENT or RankValues."""
+
+    def for_this_rank(self, stored: RankValues, path: Path, *, learned: bool = False) -> object:
+        """This rank's value, or else the lowest rank's, which is an error if it is `learned`."""
+
+    def take(self, stored: object, path: Path) -> object:
+        """A stored subtree that a target takes whole, with this rank's per-rank values."""
+
+    def fresh(self, stored: object, path: Path) -> object:
+        """As `take`, with a new tensor for each array. The reads will fill them."""
+
+    def misfit(self, path: Path, stored: object, wanted: str) -> None:
+        """Report that the target needs `wanted`, such as "a dict", and something else is stored."""
+
+    def watch_meta_tensors(self, names: Callable[[], Iterable[str]]) -> None:
+        """After the load, `names` says which tensors still have no memory, for a warning."""

@@ -1,0 +1,25 @@
+"""Plain values, which the table falls back on. A load replaces them."""
+
+from zshard.handlers.base import Handler
+from zshard.handlers.context import LoadContext, SaveContext
+from zshard.handlers.finish import Constant, Finish
+from zshard.spec import values
+from zshard.tree.trees import Path
+
+
+class PlainValueHandler(Handler[object]):
+    loads_in_place = False
+
+    def expand(self, value: object, path: Path, context: SaveContext) -> object:
+        return value  # it is encoded or refused later, and only if select= keeps it
+
+    def bind(
+        self, target: object, stored: object, path: Path, context: LoadContext, loose: bool
+    ) -> Finish:
+        return replace(target, stored, path, context)
+
+
+def replace(target: object, stored: object, path: Path, context: LoadContext) -> Finish:
+    """Give the stored value in place of a plain target."""
+    values.encode(target, path)  # refuses an unknown object, whose tensors would go unloaded
+    return Constant(context.fresh(stored, path))
