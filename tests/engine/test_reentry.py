@@ -5,7 +5,7 @@ import pytest
 
 import zshard
 from tests.support import assert_same, noise
-from zshard.engine import tiles
+from zshard.engine.executor import fetching
 
 
 @pytest.fixture(params=["1", "4096"], ids=["all cores", "one core"], autouse=True)
@@ -20,15 +20,16 @@ def test_a_read_between_a_checksum_and_its_copy_changes_nothing(
     state = {"w": noise((512, 512), seed=1)}
     zshard.save_sharded(tmp_path / "a", state)
     zshard.save_sharded(tmp_path / "b", {"w": noise((512, 512), seed=2)})
-    other, fetch, interruptions = zshard.open(tmp_path / "b")["w"], tiles.fetch_plain, []
+    other, fetch, interruptions = zshard.open(tmp_path / "b")["w"], fetching.fetch_plain, []
 
     def interrupted(*args):
         checked = fetch(*args)
+        monkeypatch.setattr(fetching, "fetch_plain", fetch)
         read = other.to_dask().compute(scheduler="sync") if through_dask else other[:]
         interruptions.append(read)
         return checked
 
-    monkeypatch.setattr(tiles, "fetch_plain", interrupted)
+    monkeypatch.setattr(fetching, "fetch_plain", interrupted)
     assert_same(zshard.load_sharded(tmp_path / "a"), state)
     assert interruptions
 

@@ -12,7 +12,8 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from zshard.engine.array import Array
-from zshard.engine.tiles import check_whole
+from zshard.engine.executor.chunks import OpenChunk
+from zshard.engine.executor.fetching import check_whole
 from zshard.errors import UnsupportedValueError, listing
 from zshard.formats.native.array import StoredArray
 from zshard.geometry.box import Shape
@@ -71,12 +72,12 @@ class _View(Store):
         if (found := self._chunk(key)) is None:
             return None
         array, position = found
-        tiling = chunk.tiling_of(array.entry.spec, position)
-        with ExitStack() as held:
+        extent, footer = array.locate(position)
+        with ExitStack() as stack:
             # A missing or foreign chunk raises here, where zarr would return the fill value.
-            blob, blame = array.open_chunk(position, held)
-            held.enter_context(blame)
-            tail = array.recent_tail(blob, position, tiling)
+            opened = OpenChunk(array.name, extent, stack)
+            stack.enter_context(opened.blame)
+            blob, tiling, tail = opened.blob, footer.tiling, opened.tail(footer)
             size = blob.size() if tiling.indexed else tiling.tile_bytes + chunk.CHECKSUM.size
             span = range(size)[_slice(wanted)]
             data = read_bytes(blob, span.start, len(span))

@@ -1,1 +1,1 @@
-"""Plans, Dask graphs, block reads and chunk writes."""
+"""From boxes of arrays to records, from records to Dask graphs, and the executor that runs them."""

@@ -5,41 +5,45 @@ from __future__ import annotations
 import math
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property, partial
+from typing import NamedTuple
 
-from zshard.engine.scratch import WINDOW, NDArray, scratch_array
-from zshard.errors import CorruptCheckpointError
+import numpy as np
+
+from zshard.engine.buffers import HostBuffer
+from zshard.engine.executor.reads import check
+from zshard.engine.records import Compute, Read, ReadPattern
+from zshard.engine.scratch import WINDOW, NDArray
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
-from zshard.spec.chunk import Damage
 from zshard.spec.dtypes import DType
 from zshard.spec.manifest import Framework
 from zshard.storage.store import Store
 from zshard.tree import trees
-from zshard.tree.trees import Path
-
-# Fills an array of the carrier dtype, of any strides.
-Read = Callable[[NDArray], None]
+from zshard.tree.trees import Path, Tree
 
 
 class Cost(NamedTuple):
     nbytes: int
     requests: int
 
+    @staticmethod
+    def of(patterns: Iterable[ReadPattern]) -> Cost:
+        lengths = [length for pattern in patterns for _, length in pattern.ranges]
+        return Cost(sum(lengths), len(lengths))
 
-class Part(NamedTuple):
-    """A box of at most one window, inside one chunk."""
 
-    position: Shape
-    in_chunk: Box
-    in_request: Box
+class Overlap(NamedTuple):
+    """Elements that one chunk has in common with a box that is wanted."""
+
+    position: Shape  # of the chunk, in the grid
+    source: Box  # within the chunk
+    target: Box  # within the box
 
 
 class Array(ABC):
-    """A stored array. It holds no data or handle, so it can be sent to a worker."""
+    """A stored array. It holds no open file, so it can be sent to a worker."""
 
     has_checksums = False
 
@@ -59,7 +63,7 @@ class Array(ABC):
 
     @property
     def read_signature(self) -> Hashable:
-        """Equal for arrays that divide into the same parts, at the same cost."""
+        """Equal for arrays that divide into the same windows, at the same cost."""
         return self
 
     @property
@@ -76,8 +80,8 @@ class Array(ABC):
         return None
 
     @abstractmethod
-    def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
-        """Get ready to read a box of one chunk. What stays open until then goes on `held`."""
+    def resolve(self, position: Shape, box: Box) -> Read | Compute:
+        """The record for at most a window of one chunk. Finding it may read metadata."""
 
     def cost(self, position: Shape, boxes: list[Box]) -> Cost:
         """What reading these boxes of one chunk asks of the store."""
@@ -85,52 +89,50 @@ class Array(ABC):
 
     def verify(self, position: Shape) -> None:
         """Read one whole chunk, and check all that the format lets us check."""
-        for part in self.parts(self.grid.box(position)):
-            with ExitStack() as held:
-                out = scratch_array("verify", part.in_chunk.size, self.dtype.carrier)
-                self.open(position, part.in_chunk, held)(out)
+        for window in self.windows(self.grid.box(position)):
+            check(self.resolve(position, window.source))
 
-    def parts(self, box: Box) -> Iterator[Part]:
-        """The overlap reads for a box."""
-        if not box.volume:
-            return
-        most = WINDOW // self.dtype.itemsize
-        for position in self.grid.touched(box).points():
+    def overlaps(self, box: Box) -> Iterator[Overlap]:
+        for position in self.grid.touched(box).points() if box.volume else ():
             chunk = self.grid.box(position)
-            overlap = box.intersect(chunk).relative_to(chunk.offset)
-            origin = box.relative_to(chunk.offset).offset
-            for piece in overlap.split_on_tiles(self.tile or chunk.size, most):
-                yield Part(position, piece, piece.relative_to(origin))
+            common = box.intersect(chunk)
+            yield Overlap(
+                position, common.relative_to(chunk.offset), common.relative_to(box.offset)
+            )
+
+    def windows(self, box: Box, itemsize: int | None = None) -> Iterator[Overlap]:
+        """The overlaps, cut so that each fits a working buffer at `itemsize` bytes an element."""
+        most, tile = WINDOW // (itemsize or self.dtype.itemsize), self.tile
+        for position, source, target in self.overlaps(box):
+            for part in source.split(most) if tile is None else source.split_on_tiles(tile, most):
+                yield Overlap(position, part, part.relative_to(source.offset).shift(target.offset))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
 
 
-class blaming:
-    """Reports missing or damaged bytes as an error that names the tensor and the file."""
+class MemoryArray(Array):
+    """An array that has already been read, such as one from inside a pickle."""
 
-    def __init__(self, what: str, store: Store, key: str) -> None:
-        self._what, self._store, self._key = what, store, key
+    def __init__(
+        self, name: str, store: Store, data: NDArray, dtype: DType, framework: Framework
+    ) -> None:
+        super().__init__(name, store, dtype, Grid.regular(data.shape, data.shape), framework)
+        self._data = HostBuffer(data, dtype)
 
-    def __enter__(self) -> None: ...
+    def resolve(self, position: Shape, box: Box) -> Compute:
+        return Compute(partial(self._copy, box), (), box.size, self.dtype.itemsize)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None or not isinstance(error, FileNotFoundError | EOFError | Damage):
-            return
-        reason = "it is missing" if isinstance(error, FileNotFoundError) else "it is cut short"
-        raise CorruptCheckpointError(
-            f"cannot read {self._what!r} from {self._store.where(self._key)}: "
-            f"{error if isinstance(error, Damage) else reason}. If the checkpoint was being "
-            "replaced, open it again; otherwise restore the file, or load the rest with select="
-        ) from None
+    def _copy(self, box: Box, out: NDArray) -> None:
+        np.copyto(out, self._data.fetch(box))
 
 
-def arrays_in(tree: Any) -> dict[str, Array]:
+def arrays_in(tree: Tree) -> dict[str, Array]:
     """A tree's arrays by name. Tied names give the same object."""
     return {name: array for name, (_, array) in located_arrays(tree).items()}
 
 
-def located_arrays(tree: Any) -> dict[str, tuple[Path, Array]]:
+def located_arrays(tree: Tree) -> dict[str, tuple[Path, Array]]:
     found = [(path, leaf) for path, leaf in trees.leaves(tree) if isinstance(leaf, Array)]
     return dict(zip(trees.unique_names(path for path, _ in found), found, strict=True))
 

@@ -24,7 +24,7 @@ def widened(data: NDArray, dtype: DType) -> NDArray:
     return values.astype(np.float32) if dtype.name in EXTENSION_FLOATS else values
 
 
-def cast(name: str, data: NDArray, source: DType, out: NDArray, target: DType) -> None:
+def cast(name: str, source: DType, target: DType, data: NDArray, out: NDArray) -> None:
     """Cast between carrier arrays. Floats may round, but not overflow; integers stay exact."""
     for box in Box.whole(data.shape).split(_ELEMENTS):
         with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ import numpy as np
 from zshard.engine.array import Array
 from zshard.engine.casting import widened
 from zshard.engine.planner import ArraySource
-from zshard.engine.scratch import WINDOW, NDArray
+from zshard.engine.scratch import NDArray
 from zshard.geometry.box import Box
 
 _ELEMENTS = 1 << 17
@@ -35,9 +35,8 @@ class Gap(NamedTuple):
 
 
 def comparison_boxes(first: Array, second: Array, box: Box) -> Iterator[Box]:
-    for part in first.parts(box):
-        piece = part.in_request.shift(box.offset)
-        yield from piece.split(WINDOW // second.dtype.itemsize)
+    for window in first.windows(box, max(first.dtype.itemsize, second.dtype.itemsize)):
+        yield window.target.shift(box.offset)
 
 
 def gap_in(first: Array, second: Array, box: Box) -> Gap:

@@ -5,21 +5,19 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from zshard.engine.array import Array, Cost, Read
+from zshard.engine.array import Array, Cost
 from zshard.engine.buffers import HostBuffer, Sink
 from zshard.engine.casting import cast
+from zshard.engine.executor.reads import Transfer, run_reads
+from zshard.engine.records import Compute
 from zshard.engine.scheduler import Advance, Work, batched, ignore, run
-from zshard.engine.scratch import WINDOW, NDArray, own_scratch, scratch_array
+from zshard.engine.scratch import NDArray, own_scratch, scratch_array
 from zshard.geometry.box import Box, Shape
 from zshard.spec.dtypes import DType
-
-# This many parts are opened before the first is read, so that the storage works ahead of us.
-_OPEN_AT_ONCE = 16
 
 
 class Request(NamedTuple):
@@ -36,61 +34,84 @@ class Request(NamedTuple):
         return self.box.volume * self.array.dtype.itemsize
 
 
-class _Piece(NamedTuple):
+class _Placement(NamedTuple):
+    """At most a window of one chunk, and its box in the sink."""
+
     position: Shape
-    in_chunk: Box
-    in_sink: Box
+    source: Box
+    target: Box
     nbytes: int
 
 
-_Planned = tuple[Request, _Piece]
+_Planned = tuple[Request, _Placement]
 
 
 def _plan(requests: Iterable[Request]) -> Iterator[_Planned]:
-    known: dict[Hashable, list[_Piece]] = {}  # a model has few distinct shapes
+    known: dict[Hashable, list[_Placement]] = {}  # a model has few distinct shapes
     for request in requests:
-        array, box, _, start, _ = request
-        if (pieces := known.get(key := (array.read_signature, box, start))) is None:
-            pieces = known[key] = [
-                _Piece(position, within, out.shift(start), within.volume * array.dtype.itemsize)
-                for position, within, out in array.parts(box)
+        array, box, _, start, dtype = request
+        itemsize = array.dtype.itemsize
+        if (windows := known.get(key := (array.read_signature, box, start, dtype))) is None:
+            windows = known[key] = [
+                _Placement(position, source, target.shift(start), source.volume * itemsize)
+                for position, source, target in array.windows(box, max(itemsize, dtype.itemsize))
             ]
-        for piece in pieces:
-            yield request, piece
+        for window in windows:
+            yield request, window
 
 
-def cost_of(array: Array) -> Cost:
-    boxes: dict[Shape, list[Box]] = defaultdict(list)
-    for part in array.parts(Box.whole(array.shape)):
-        boxes[part.position].append(part.in_chunk)
-    costs = [array.cost(*chunk) for chunk in boxes.items()]
-    return Cost(sum(cost.nbytes for cost in costs), sum(cost.requests for cost in costs))
+def _transfer(request: Request, window: _Placement) -> Transfer:
+    array, dtype = request.array, request.dtype
+    record = array.resolve(window.position, window.source)
+    if dtype != array.dtype:
+        convert = partial(cast, array.name, array.dtype, dtype)
+        record = Compute(convert, (record,), record.shape, dtype.itemsize)
+    return Transfer(record, request.sink, window.target, window.nbytes)
+
+
+def _execute(batch: Iterable[_Planned], advance: Advance) -> None:
+    # Resolved here, in the task, since finding a chunk may take a read of its own.
+    run_reads([_transfer(request, window) for request, window in batch], advance)
 
 
 def read(requests: Sequence[Request], advance: Advance = ignore) -> None:
     """Fill every sink, on a pool of threads."""
     if stores := {request.array.store for request in requests}:
         most = min(store.task_bytes for store in stores)
-        jobs = [
-            Work(partial(_execute, batch), sum(piece.nbytes for _, piece in batch))
+        work = [
+            Work(partial(_execute, batch), sum(window.nbytes for _, window in batch))
             for batch in batched(_plan(requests), lambda planned: planned[1].nbytes, most)
         ]
-        run("read", jobs, threads=max(store.read_threads for store in stores), advance=advance)
+        run("read", work, threads=max(store.read_threads for store in stores), advance=advance)
 
 
 def read_here(requests: Sequence[Request]) -> None:
     """Fill every sink on this thread, as a task of another graph must."""
     with own_scratch():
-        _execute(list(_plan(requests)), ignore)
+        _execute(_plan(requests), ignore)
+
+
+def read_into(out: NDArray, array: Array, box: Box, dtype: DType) -> NDArray:
+    """Fill `out` with a box of an array on this thread, and return it."""
+    read_here([Request(array, box, HostBuffer(out, dtype), (0,) * out.ndim, dtype)])
+    return out
+
+
+def cost_of(array: Array) -> Cost:
+    boxes: dict[Shape, list[Box]] = defaultdict(list)
+    for window in array.windows(Box.whole(array.shape)):
+        boxes[window.position].append(window.source)
+    costs = [array.cost(position, inside) for position, inside in boxes.items()]
+    return Cost(sum(cost.nbytes for cost in costs), sum(cost.requests for cost in costs))
 
 
 @dataclass(frozen=True)
 class ArraySource:
-    """A stored array as a source, cast on the way if need be."""
+    """A stored array as the source of a write, cast on the way if need be."""
 
     array: Array
     dtype: DType
-    buffer: str = "source"  # two sources in use at once need two
+    buffer: str = "source"  # two sources that are in use at once need two buffers
 
     @property
     def nbytes(self) -> int:
@@ -98,27 +119,4 @@ class ArraySource:
 
     def fetch(self, box: Box) -> NDArray:
         out = scratch_array(self.buffer, box.size, self.dtype.carrier)
-        sink = HostBuffer(out, self.dtype)
-        read_here([Request(self.array, box, sink, (0,) * out.ndim, self.dtype)])
-        return out
-
-
-def _execute(planned: list[_Planned], advance: Advance) -> None:
-    for first in range(0, len(planned), _OPEN_AT_ONCE):
-        group = planned[first : first + _OPEN_AT_ONCE]
-        with ExitStack() as held:
-            reads = [request.array.open(p.position, p.in_chunk, held) for request, p in group]
-            for (request, piece), read in zip(group, reads, strict=True):
-                if request.dtype == request.array.dtype:
-                    request.sink.fill(piece.in_sink, read)
-                else:
-                    _fill_with_cast(request, piece.in_sink, read)
-                advance(piece.nbytes)
-
-
-def _fill_with_cast(request: Request, where: Box, read: Read) -> None:
-    array, dtype = request.array, request.dtype
-    read(stored := scratch_array("cast", where.size, array.dtype.carrier))
-    for piece in Box.whole(where.size).split(WINDOW // dtype.itemsize):
-        convert = partial(cast, array.name, stored[piece.slices], array.dtype, target=dtype)
-        request.sink.fill(piece.shift(where.offset), convert)
+        return read_into(out, self.array, box, self.dtype)

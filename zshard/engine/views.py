@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack
-from typing import Any
 
-from zshard.engine.array import Array, Cost, Part, Read, located_arrays
+from zshard.engine.array import Array, Cost, Overlap, located_arrays
+from zshard.engine.records import Compute, Read
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
 from zshard.geometry.layout import Shard
 from zshard.geometry.sharding import Assignment, Sharding
 from zshard.tree import trees
+from zshard.tree.trees import Tree
 
 
 class ShardView(Array):
-    """Its parts are positions and boxes of the array beneath it."""
+    """Its overlaps name the chunks of the array beneath it."""
 
     def __init__(self, array: Array, shard: Shard) -> None:
         grid = Grid.regular(shard.shape, shard.shape)
@@ -26,16 +26,20 @@ class ShardView(Array):
     def read_signature(self) -> Hashable:
         return self._array.read_signature, self._shard
 
-    def parts(self, box: Box) -> Iterator[Part]:
+    @property
+    def tile(self) -> Shape | None:
+        return self._array.tile
+
+    def overlaps(self, box: Box) -> Iterator[Overlap]:
         for piece in self._shard.pieces:
             local = Box(piece.local, piece.box.size).intersect(box)
             wanted = local.relative_to(piece.local).shift(piece.box.offset)
             start = local.relative_to(box.offset).offset
-            for part in self._array.parts(wanted):
-                yield Part(part.position, part.in_chunk, part.in_request.shift(start))
+            for position, source, target in self._array.overlaps(wanted):
+                yield Overlap(position, source, target.shift(start))
 
-    def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
-        return self._array.open(position, box, held)
+    def resolve(self, position: Shape, box: Box) -> Read | Compute:
+        return self._array.resolve(position, box)
 
     def cost(self, position: Shape, boxes: list[Box]) -> Cost:
         return self._array.cost(position, boxes)
@@ -44,7 +48,7 @@ class ShardView(Array):
 class ShardedTree:
     """A stored tree with a sharding's rules applied to its names."""
 
-    def __init__(self, tree: Any, sharding: Sharding) -> None:
+    def __init__(self, tree: Tree, sharding: Sharding) -> None:
         self._tree = tree
         located = located_arrays(tree)
         self.arrays = {name: array for name, (_, array) in located.items()}
@@ -61,10 +65,10 @@ class ShardedTree:
             views[name] = made.get(key) or made.setdefault(key, ShardView(*key))
         return views
 
-    def tree_of(self, rank: int) -> Any:
+    def tree_of(self, rank: int) -> Tree:
         views = self.views(rank)
 
-        def local(path: trees.Path, leaf: Any) -> Any:
+        def local(path: trees.Path, leaf: object) -> object:
             return views[self.names[path]] if isinstance(leaf, Array) else leaf
 
         return trees.map_leaves(local, self._tree, keep_groups=True)

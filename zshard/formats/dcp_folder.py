@@ -7,17 +7,16 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from zshard.engine.array import blaming
+from zshard.engine.executor.chunks import blaming, require_version
 from zshard.errors import CorruptCheckpointError, ShardingError, UnsupportedValueError
 from zshard.formats.contents import LargeValue
 from zshard.formats.pickles import Allowed, a_class, a_function, unpickle
 from zshard.formats.strided import (
-    Extent,
     FileArray,
     StridedArray,
+    StridedChunk,
     checked_key,
     checked_shape,
-    require_version,
 )
 from zshard.formats.torch_save import read_saved
 from zshard.geometry.box import Box, Shape
@@ -74,11 +73,11 @@ class _DcpArray(StridedArray):
             for box, item in shards.items()
             for position in grid.touched(box).points()
         }
-        self._extents: dict[Box, Extent] = {}
+        self._chunks: dict[Box, StridedChunk] = {}
 
-    def extent(self, position: Shape) -> Extent:
+    def chunk(self, position: Shape) -> StridedChunk:
         box, item = self._shards[position]
-        if box not in self._extents:
+        if box not in self._chunks:
             saved = _read_item(self.name, self.store, item)
             if not isinstance(saved, FileArray) or (saved.shape, saved.dtype) != (
                 box.size,
@@ -88,10 +87,10 @@ class _DcpArray(StridedArray):
                     f"shard {box} of {self.name!r} in {self.store.where(item.key)} is not what "
                     f"{INDEX} describes; the folder mixes files from different saves"
                 )
-            self._extents[box] = saved.extent(())
-        key, version, offset, strides = self._extents[box]
+            self._chunks[box] = saved.chunk(())
+        key, version, offset, strides = self._chunks[box]
         inside = self.grid.box(position).relative_to(box.offset).offset
-        return Extent(
+        return StridedChunk(
             key,
             version,
             offset + sum(at * step for at, step in zip(inside, strides, strict=True)),

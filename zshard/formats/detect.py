@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import closing, suppress
 from typing import Any
 
-from zshard.engine.array import blaming
+from zshard.engine.executor.chunks import blaming
 from zshard.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,

@@ -7,9 +7,9 @@ import math
 from contextlib import closing
 from typing import Any
 
-from zshard.engine.array import blaming
+from zshard.engine.executor.chunks import blaming
 from zshard.errors import UnsupportedValueError
-from zshard.formats.strided import Extent, FileArray, checked_shape
+from zshard.formats.strided import FileArray, StridedChunk, checked_shape
 from zshard.geometry.box import row_major_strides
 from zshard.spec import dtypes
 from zshard.spec.limits import is_within
@@ -90,5 +90,5 @@ def _array(store: Store, key: str, version: str, name: str, entry: Any, data: in
         or stop - start != math.prod(shape) * dtype.itemsize
     ):
         raise ValueError(f"the offsets of {name!r} do not fit its shape")
-    extent = Extent(key, version, data + start, row_major_strides(shape, dtype.itemsize))
-    return FileArray(name, store, dtype, shape, extent)
+    chunk = StridedChunk(key, version, data + start, row_major_strides(shape, dtype.itemsize))
+    return FileArray(name, store, dtype, shape, chunk)

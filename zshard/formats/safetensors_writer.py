@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
-from zshard.engine.buffers import as_bytes
+from zshard.engine.executor.writes import run_writes
 from zshard.engine.planner import ArraySource
+from zshard.engine.records import BareWrite, ObjectWrite
 from zshard.engine.scheduler import Advance
-from zshard.engine.scratch import WINDOW
 from zshard.errors import (
     UnsupportedValueError,
 )
 from zshard.formats import safetensors
-from zshard.geometry.box import Box
 from zshard.storage.store import Store
 
 _CODES = {name: code for code, name in safetensors.DTYPES.items()}
@@ -69,13 +67,7 @@ def header_of(tensors: Tensors) -> bytes:
 
 
 def write_file(store: Store, file: str, header: bytes, tensors: Tensors, advance: Advance) -> None:
-    def produce() -> Iterator[bytes | memoryview]:
-        yield header
-        for tensor in tensors.values():
-            for box in Box.whole(tensor.array.shape).split(WINDOW // tensor.dtype.itemsize):
-                yield as_bytes(tensor.fetch(box))
-                advance(box.volume * tensor.dtype.itemsize)
-
-    # Even on threads, so that in a folder written in place no part of a file bears its name.
-    with store.batch(may_repeat=True) as write:
-        write(file, produce, len(header) + nbytes_of(tensors))
+    parts = [BareWrite(each, each.array.shape, each.dtype.itemsize) for each in tensors.values()]
+    record = ObjectWrite(file, [header, *parts], len(header) + nbytes_of(tensors))
+    # Under a temporary name first, so that a part of a file never bears the file's name.
+    run_writes(store, [record], advance, may_repeat=True)

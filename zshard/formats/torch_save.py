@@ -6,15 +6,12 @@ import io
 import struct
 import zipfile
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-import numpy as np
-
-from zshard.engine.array import Array, Read, blaming
-from zshard.engine.buffers import HostBuffer
-from zshard.engine.scratch import NDArray
+from zshard.engine.array import Array, MemoryArray
+from zshard.engine.executor.chunks import blaming
 from zshard.errors import UnsupportedValueError
 from zshard.formats.pickles import (
     Allowed,
@@ -25,9 +22,8 @@ from zshard.formats.pickles import (
     a_function,
     unpickle,
 )
-from zshard.formats.strided import Extent, FileArray, checked_shape
-from zshard.geometry.box import Box, Shape
-from zshard.geometry.grid import Grid
+from zshard.formats.strided import FileArray, StridedChunk, checked_shape
+from zshard.geometry.box import Shape
 from zshard.spec import dtypes, values
 from zshard.spec.limits import is_within
 from zshard.spec.manifest import parsing
@@ -97,18 +93,6 @@ def looks_like(start: bytes) -> bool:
     return start.startswith(_ZIP_MAGIC) or (start.startswith(b"\x80") and _LEGACY_MAGIC in start)
 
 
-class _MemoryArray(Array):
-    """A NumPy array that was inside the pickle."""
-
-    def __init__(self, name: str, store: Store, data: NDArray) -> None:
-        dtype = dtypes.of_numpy(data.dtype)
-        super().__init__(name, store, dtype, Grid.regular(data.shape, data.shape), "numpy")
-        self._data = HostBuffer(data, dtype)
-
-    def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
-        return lambda out: np.copyto(out, self._data.fetch(box))
-
-
 class _BlobFile(io.RawIOBase):
     def __init__(self, blob: Blob) -> None:
         self._blob, self._size, self._position = blob, blob.size(), 0
@@ -153,8 +137,8 @@ def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | Non
             if at + length > size or (all(tensor.shape) and (last + 1) * dtype.itemsize > length):
                 raise ValueError(f"the data of {label!r} is cut short")
             strides = tuple(step * dtype.itemsize for step in tensor.strides)
-            extent = Extent(key, version, start + at + tensor.offset * dtype.itemsize, strides)
-            return FileArray(label, store, dtype, tensor.shape, extent)
+            chunk = StridedChunk(key, version, start + at + tensor.offset * dtype.itemsize, strides)
+            return FileArray(label, store, dtype, tensor.shape, chunk)
 
         def convert(node: Any, path: trees.Path) -> Any:
             label = trees.name_of(path)
@@ -163,7 +147,8 @@ def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | Non
             if isinstance(node, Unknown) or (isinstance(node, type) and issubclass(node, Unknown)):
                 return Unreadable(f"cannot read {label!r}: {node.reason}")
             if isinstance(node, NumpyArray):
-                return _MemoryArray(label, store, node.resolve())
+                data = node.resolve()
+                return MemoryArray(label, store, data, dtypes.of_numpy(data.dtype), "numpy")
             if isinstance(node, NumpyDType):
                 return node.resolve()
             node = dict(node.state or {}) if isinstance(node, Namespace) else node

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import zarr
 
-from zshard.engine.array import Array, Read
+from zshard.engine.array import Array
 from zshard.engine.buffers import HostBuffer
+from zshard.engine.records import Compute
 from zshard.engine.scratch import NDArray
 from zshard.errors import (
     CheckpointNotFoundError,
@@ -69,8 +70,8 @@ class _ZarrArray(Array):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_array": None}
 
-    def open(self, position: Shape, box: Box, held: ExitStack) -> Read:
-        return partial(self._read, position, box)
+    def resolve(self, position: Shape, box: Box) -> Compute:
+        return Compute(partial(self._read, position, box), (), box.size, self.dtype.itemsize)
 
     def _read(self, position: Shape, box: Box, out: NDArray) -> None:
         with _blaming(self.store, self._key):

@@ -6,9 +6,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from operator import add, sub
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
 Shape = tuple[int, ...]
+Slices = tuple[slice | EllipsisType, ...]
 
 
 class Box(NamedTuple):
@@ -28,7 +30,7 @@ class Box(NamedTuple):
         return math.prod(self.size)
 
     @property
-    def slices(self) -> tuple[Any, ...]:
+    def slices(self) -> Slices:
         """An index that gives a view of this box. The ellipsis keeps a 0-d view an array."""
         return (*map(slice, self.offset, self.stop), ...)
 

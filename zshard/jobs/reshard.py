@@ -7,7 +7,6 @@ from typing import Any
 
 from zshard.browse.checkpoint import Checkpoint
 from zshard.engine.array import Array
-from zshard.engine.encoder import ChunkWrite
 from zshard.engine.planner import ArraySource
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import check_client, run
@@ -22,6 +21,7 @@ from zshard.formats.native.output import (
     write_rank_documents,
     write_work,
 )
+from zshard.formats.native.writer import ChunkWrite
 from zshard.geometry.grid import Grid
 from zshard.geometry.sharding import Sharding
 from zshard.spec import dtypes, limits, manifest, values

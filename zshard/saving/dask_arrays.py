@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from zshard.engine.buffers import HostBuffer
-from zshard.engine.encoder import ChunkWrite
 from zshard.engine.scheduler import Advance, Work, run
 from zshard.errors import MismatchError, UnsupportedValueError
-from zshard.formats.native.writer import Destination, Packed
+from zshard.formats.native.writer import ChunkWrite, Destination, Packed
 from zshard.geometry.box import Shape
 from zshard.geometry.grid import Grid
 from zshard.handlers.shards import BufferPiece

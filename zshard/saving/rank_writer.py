@@ -7,12 +7,11 @@ from functools import lru_cache, partial
 from typing import Any
 
 from zshard.engine.array import Array
-from zshard.engine.encoder import ChunkWrite
 from zshard.engine.planner import ArraySource
 from zshard.engine.scheduler import ITEM_BYTES, Advance, run
 from zshard.errors import MismatchError
 from zshard.formats.native.output import write_rank_documents, write_work
-from zshard.formats.native.writer import Destination, Packed
+from zshard.formats.native.writer import ChunkWrite, Destination, Packed
 from zshard.geometry.box import Box, Shape, flat_index, unflatten
 from zshard.geometry.layout import Layout
 from zshard.handlers.markers import PerRankTree

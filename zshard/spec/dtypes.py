@@ -33,7 +33,7 @@ class DType(NamedTuple):
     @property
     def carrier(self) -> np.dtype[Any]:
         """A NumPy dtype of the same size that copies every bit pattern unchanged."""
-        return _carrier(self.itemsize)
+        return carrier(self.itemsize)
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -67,7 +67,7 @@ class DType(NamedTuple):
 
 
 @lru_cache
-def _carrier(itemsize: int) -> np.dtype[Any]:
+def carrier(itemsize: int) -> np.dtype[Any]:
     return np.dtype(f"<u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}")
 
 

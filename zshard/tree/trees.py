@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from zshard.errors import MismatchError, UnsupportedValueError
 
 Path = tuple[Any, ...]
+Tree: TypeAlias = Any  # nested containers, with leaves of any type
 NESTING = 64  # the deepest that a state may be
 
 

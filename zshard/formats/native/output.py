@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from zshard.engine.encoder import ChunkWrite
 from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import UnsupportedValueError, listing, warn
 from zshard.formats.native.ownership import CHECKPOINT
-from zshard.formats.native.writer import Destination, Packed
+from zshard.formats.native.writer import ChunkWrite, Destination, Packed
 from zshard.spec import keys, values
 from zshard.spec.array_spec import COMPRESSIONS
 from zshard.spec.hierarchy import GROUP, zarr_metadata

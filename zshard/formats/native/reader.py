@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache, partial
 from typing import Any
 
-from zshard.engine.array import blaming
+from zshard.engine.executor.chunks import blaming
 from zshard.formats.contents import Contents, LargeValue, RankValues
 from zshard.formats.native.array import Origin, StoredArray, forget_tables
 from zshard.spec import keys, limits, values

@@ -7,8 +7,9 @@ from itertools import accumulate
 from struct import Struct
 
 from zshard.engine.pages import PAGE
+from zshard.engine.read_patterns import merged, tile_fetches
+from zshard.engine.records import Fetch, Segment, Step
 from zshard.engine.scratch import scratch
-from zshard.engine.segments import Segment, Step, merged
 from zshard.spec import chunk
 from zshard.spec.chunk import CHECKSUM, Damage, Tail, Tiling, crc32c
 from zshard.storage.store import Blob
@@ -16,11 +17,18 @@ from zshard.storage.store import Blob
 _COMPRESSION_OVERHEAD = 1024  # far more than Blosc's header and a checksum
 
 
+def fetch_bare(blob: Blob, fetches: list[Fetch], size: int) -> memoryview:
+    # The kernel copies fastest when both sides are equally far into a page.
+    buffer = scratch("read", size + PAGE).data[fetches[0].offset % PAGE :]
+    blob.read([(offset, buffer[at : at + length]) for offset, at, length in fetches])
+    return buffer
+
+
 def fetch_plain(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryview:
-    ranges = step.reads(tiling, tail.offsets)
-    # As far into a page as the source: see `own_pages`.
-    buffer = scratch("read", step.size + PAGE).data[ranges[0][0] % PAGE :]
-    blob.read([(start, buffer[at : at + length]) for start, at, length in ranges])
+    fetches = step.fetches
+    if [tail.offsets[tile] for tile in step.tiles] != step.offsets:
+        fetches = tile_fetches(tiling, tail.offsets, step.segments)
+    buffer = fetch_bare(blob, fetches, step.size)
     for segment in step.segments:
         if not _are_whole_and_sound(tiling, tail, segment, buffer):
             _check_each(tiling, tail, segment, buffer)
@@ -28,7 +36,7 @@ def fetch_plain(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryvie
 
 
 def _are_whole_and_sound(tiling: Tiling, tail: Tail, segment: Segment, buffer: memoryview) -> bool:
-    """Check whole tiles in one call, since threads queue for the GIL after each."""
+    """Check several whole tiles in one call, since threads queue for the GIL after each call."""
     tiles, blocks = segment.tiles, tiling.blocks
     if len(tiles) == 1 or segment.stop - segment.start < tiling.tile_bytes:
         return False
@@ -40,7 +48,11 @@ def _are_whole_and_sound(tiling: Tiling, tail: Tail, segment: Segment, buffer: m
 
 @lru_cache(maxsize=256)
 def _seals(tile_bytes: int, count: int) -> tuple[Struct, int]:
-    """Where the tiles' own checksums lie, and the checksum of any such run of sealed tiles."""
+    """A struct that picks out the tiles' own checksums, and the checksum of the whole run.
+
+    A CRC taken over bytes and then their own CRC is a constant. So every run of `count` sound
+    tiles has the same checksum, whatever they hold.
+    """
     sealed, checksum = chunk.seal(bytes(tile_bytes)), 0
     for _ in range(count):
         checksum = crc32c(sealed, checksum)

@@ -1,0 +1,1 @@
+"""The NumPy executor, which runs read and write records on the calling thread."""
