@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeGuard, cast
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
@@ -37,15 +37,18 @@ from zshard.tree import trees
 from zshard.tree.selection import Selection
 from zshard.tree.trees import Path
 
+# An optimizer's settings, such as lr, by parameter name and then by field.
+_ByParameter = Mapping[str, Mapping[str, object]]
+
 
 class _Setting(NamedTuple):
     """A field of one of DCP's parameter groups, from zshard's settings for each parameter."""
 
-    by_parameter: dict[str, dict[str, Any]]
+    by_parameter: _ByParameter
     members: list[str]
     field: str
 
-    def value(self, members: Any) -> Any:
+    def value(self, members: Iterable[str] | None) -> object:
         """`members` are those of the target's group, which may differ from the saved one's."""
         known = [name for name in members or () if name in self.by_parameter] or self.members
         if self.field in ("params", "param_names"):
@@ -64,7 +67,7 @@ class Reader(Located, StorageReader):
 
     def __init__(self, path: Location, *, storage_options: StorageOptions = None) -> None:
         super().__init__(path, storage_options)
-        self._leaves: dict[str, Any] = {}
+        self._leaves: dict[str, object] = {}
         self._borrowed: list[str] = []
 
     def read_metadata(self) -> Metadata:
@@ -83,7 +86,7 @@ class Reader(Located, StorageReader):
         )
 
     def set_up_storage_reader(
-        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+        self, metadata: Metadata, is_coordinator: bool, *args: object, **kwargs: object
     ) -> None:
         """Reading needs no coordination."""
 
@@ -95,20 +98,14 @@ class Reader(Located, StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         targets, reads = getattr(planner, "state_dict", {}), Reads()
-        wanted = {item.storage_index.fqn for item in plan.items}
-        dotted = {name: name.replace("/", ".") + "." for name in self._borrowed}
-        warn_of_borrowing(
-            [n for n, start in dotted.items() if any(f"{w}.".startswith(start) for w in wanted)]
-        )
+        self._warn_of_borrowing({item.storage_index.fqn for item in plan.items})
         # torch computes wrong offsets for uneven FSDP2 over TP, so place DTensors ourselves.
-        direct = {
-            fqn: target
-            for fqn, target in (targets.items() if type(planner) is DefaultLoadPlanner else ())
-            if is_dtensor(target) and _is_tensor(self._leaves.get(fqn))
-        }
-        for fqn, target in direct.items():
-            _fill(reads, fqn, self._leaves[fqn], target)
-        resolved = []
+        placed = set()
+        for fqn, target in targets.items() if type(planner) is DefaultLoadPlanner else ():
+            if is_dtensor(target) and _is_tensor(leaf := self._leaves.get(fqn)):
+                _fill(reads, fqn, leaf, target)
+                placed.add(fqn)
+        resolved: list[tuple[ReadItem, torch.Tensor]] = []
         for item in plan.items:
             fqn = item.storage_index.fqn
             if not _is_tensor(leaf := self._leaves[fqn]):
@@ -116,19 +113,27 @@ class Reader(Located, StorageReader):
                     leaf = leaf.value(targets.get(f"{fqn.rpartition('.')[0]}.params"))
                 torch.save(read_now(leaf), pickled := io.BytesIO())
                 planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
-            elif fqn not in direct:
+            elif fqn not in placed:
                 box = Box(tuple(item.storage_offsets), tuple(item.lengths))
                 part = ShardView(leaf, Shard(box.size, (ShardPiece(box, (0,) * len(box.size)),)))
-                resolved.append((item, planner.resolve_tensor(item)))
-                _fill(reads, fqn, leaf if box.size == leaf.shape else part, resolved[-1][1])
+                tensor = planner.resolve_tensor(item)
+                _fill(reads, fqn, leaf if box.size == leaf.shape else part, tensor)
+                resolved.append((item, tensor))
         if conflicts := reads.conflicts():
             raise MismatchError(conflicts[0])
         reads.run()
-        for item, target in resolved:
-            planner.commit_tensor(item, target)
+        for item, tensor in resolved:
+            planner.commit_tensor(item, tensor)
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def _warn_of_borrowing(self, wanted: set[str]) -> None:
+        """Warn only of the values from another rank that this load reads."""
+        dotted = {name: name.replace("/", ".") + "." for name in self._borrowed}
+        warn_of_borrowing(
+            [n for n, start in dotted.items() if any(f"{w}.".startswith(start) for w in wanted)]
+        )
 
 
 def _fill(reads: Reads, name: str, array: Array, target: torch.Tensor) -> None:
@@ -136,7 +141,7 @@ def _fill(reads: Reads, name: str, array: Array, target: torch.Tensor) -> None:
         raise MismatchError(misfit)
 
 
-def _describe(leaf: Any) -> TensorStorageMetadata | BytesStorageMetadata:
+def _describe(leaf: object) -> TensorStorageMetadata | BytesStorageMetadata:
     if not _is_tensor(leaf):
         return BytesStorageMetadata()
     size, properties = torch.Size(leaf.shape), TensorProperties(torch_dtype(leaf.dtype))
@@ -145,41 +150,41 @@ def _describe(leaf: Any) -> TensorStorageMetadata | BytesStorageMetadata:
     )
 
 
-def _is_tensor(leaf: Any) -> bool:
+def _is_tensor(leaf: object) -> TypeGuard[Array]:
     return isinstance(leaf, Array) and leaf.framework == "torch"
 
 
-def _is_opened(node: Any) -> bool:
+def _is_flattened(node: object) -> bool:
     """DCP's rule: it looks inside dicts, and inside lists that hold tensors or dicts."""
     return isinstance(node, dict) or (
-        type(node) is list and any(_is_tensor(member) or _is_opened(member) for member in node)
+        type(node) is list and any(_is_tensor(member) or _is_flattened(member) for member in node)
     )
 
 
-def _flatten(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if not _is_opened(node):
-        yield path, node
-    elif isinstance(node, list):
-        for index, member in enumerate(node):
-            yield from _flatten(member, (*path, index))
-    elif path[-1:] == ("param_groups",) and _is_by_parameter(node):
+def _flatten(node: object, path: Path) -> Iterator[tuple[Path, object]]:
+    if isinstance(node, dict) and path[-1:] == ("param_groups",) and _is_by_parameter(node):
         yield from _groups(node, path)
-    else:
+    elif isinstance(node, dict):
         for key, member in node.items():
             yield from _flatten(member, (*path, str(key)))
+    elif isinstance(node, list) and _is_flattened(node):
+        for index, member in enumerate(node):
+            yield from _flatten(member, (*path, index))
+    else:
+        yield path, node
 
 
-def _is_by_parameter(groups: dict[Any, Any]) -> bool:
+def _is_by_parameter(groups: _ByParameter) -> bool:
     return all(
         type(settings) in trees.DICTS and GROUP_INDEX in settings for settings in groups.values()
     )
 
 
-def _groups(by_parameter: dict[str, dict[str, Any]], path: Path) -> Iterator[tuple[Path, Any]]:
+def _groups(by_parameter: _ByParameter, path: Path) -> Iterator[tuple[Path, object]]:
     """An optimizer's settings in both of get_state_dict's layouts: listed, and flattened."""
     members: dict[int, list[str]] = {}
     for name, settings in by_parameter.items():
-        members.setdefault(settings[GROUP_INDEX], []).append(name)
+        members.setdefault(cast(int, settings[GROUP_INDEX]), []).append(name)
     for index, names in sorted(members.items()):
         for field in dict.fromkeys(
             [*(f for name in names for f in by_parameter[name]), "params", "param_names"]

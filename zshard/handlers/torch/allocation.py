@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
-from typing import Any
-
 import torch
 
 from zshard.errors import MismatchError, UnsupportedValueError
 from zshard.geometry.box import Shape
+from zshard.handlers.torch import compat
 from zshard.handlers.torch.tensors import dtype_of, is_dtensor
 from zshard.spec import dtypes
 from zshard.spec.dtypes import DType
@@ -24,24 +22,24 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
-def from_torch_value(held: TorchValue) -> Any:
-    if isinstance(held.value, tuple):
-        return torch.Size(held.value)
-    if held.kind == "device":
-        return parse_device(held.value)
-    if not isinstance(dtype := vars(torch).get(held.value), torch.dtype):
-        raise UnsupportedValueError(f"this torch has no dtype {held.value!r}")
+def from_torch_value(stored: TorchValue) -> torch.Size | torch.device | torch.dtype:
+    if isinstance(stored.value, tuple):
+        return torch.Size(stored.value)
+    if stored.kind == "device":
+        return parse_device(stored.value)
+    if not isinstance(dtype := vars(torch).get(stored.value), torch.dtype):
+        raise UnsupportedValueError(f"this torch has no dtype {stored.value!r}")
     return dtype
 
 
-def parse_device(device: Any) -> torch.device:
+def parse_device(device: torch.device | str | int) -> torch.device:
     try:
         return torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise UnsupportedValueError(f"{device!r} is not a torch device: {error}") from None
 
 
-def usable_device(device: Any) -> torch.device:
+def usable_device(device: torch.device | str | int) -> torch.device:
     parsed = parse_device(device)
     try:
         if parsed.type == "meta":
@@ -54,34 +52,34 @@ def usable_device(device: Any) -> torch.device:
 def empty(shape: Shape, dtype: DType, device: torch.device | None) -> torch.Tensor:
     if quantized := dtypes.quantization(dtype.name):
         _, scale, zero_point = quantized
-        options: dict[str, Any] = {"dtype": torch_dtype(dtype), "device": device or "cpu"}
-        return torch._empty_affine_quantized(shape, scale=scale, zero_point=zero_point, **options)
+        return compat.empty_quantized(shape, torch_dtype(dtype), device or "cpu", scale, zero_point)
     return torch.empty(shape, dtype=torch_dtype(dtype), device=device or "cpu")
 
 
-def empty_like(like: Any, dtype: DType, device: torch.device | None = None) -> torch.Tensor:
+def empty_like(
+    like: torch.Tensor, dtype: DType, device: torch.device | None = None
+) -> torch.Tensor:
     """A tensor with the sharding and strides of `like`, by default on its device."""
-    if not is_dtensor(like):
-        device = device or like.device
-        if like.is_contiguous():
-            return empty(tuple(like.shape), dtype, device)
-        return torch.empty_like(like, dtype=torch_dtype(dtype), device=device, requires_grad=False)
-    from torch.distributed.tensor import DTensor
-
-    local, spec = empty_like(like._local_tensor, dtype, device), copy.copy(like._spec)
-    spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
-    return DTensor(local, spec, requires_grad=False)
+    if is_dtensor(like):
+        return compat.dtensor_like(like, empty_like(compat.local_tensor(like), dtype, device))
+    device = device or like.device
+    if like.is_contiguous():
+        return empty(tuple(like.shape), dtype, device)
+    return torch.empty_like(like, dtype=torch_dtype(dtype), device=device, requires_grad=False)
 
 
-def home_device(tensor: Any, device: torch.device | None) -> torch.device:
+def home_device(tensor: torch.Tensor, device: torch.device | None) -> torch.device:
     """Where a tensor is, or where it will be once it has left the meta device."""
     if not tensor.is_meta:
         return torch.device(tensor.device)
     return device or usable_device(tensor.device_mesh.device_type if is_dtensor(tensor) else "cpu")
 
 
-def materialise(name: str, aliases: list[Any], device: torch.device | None) -> None:
-    """Give memory to meta tensors that are one view, keeping each object, so ties survive."""
+def materialise(name: str, aliases: list[torch.Tensor], device: torch.device | None) -> None:
+    """Give one block of memory to meta tensors that alias each other.
+
+    Each stays the same Python object, so ties and an optimizer's references survive.
+    """
     first = aliases[0]
     data = empty_like(first, dtype_of(first), home_device(first, device))
     for tensor in aliases:

@@ -9,7 +9,7 @@ import queue
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -32,16 +32,33 @@ def _as_carrier(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(carrier)
 
 
+class Stream(Protocol):
+    def wait_stream(self, stream: Stream) -> None: ...
+
+
+class Event(Protocol):
+    def record(self, stream: Stream) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class _Slot(NamedTuple):
+    memory: torch.Tensor | None = None  # allocated on first use
+    last_copy: Event | None = None
+
+
 class Ring:
+    """The host buffers and the side stream of one device."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        backend: Any = torch.get_device_module(device)
+        backend = torch.get_device_module(device)
         self._backend = backend if hasattr(backend, "Stream") else torch.cpu
-        self._overlaps = device.type != "cpu" and self._backend is backend
-        self.stream = backend.Stream(device) if self._overlaps else torch.cpu.Stream()
-        self._free: queue.SimpleQueue[tuple[torch.Tensor | None, Any]] = queue.SimpleQueue()
+        self._is_async = device.type != "cpu" and self._backend is backend
+        self.stream: Stream = backend.Stream(device) if self._is_async else self._backend.Stream()
+        self._free: queue.SimpleQueue[_Slot] = queue.SimpleQueue()
         for _ in range(SLOTS):
-            self._free.put((None, None))
+            self._free.put(_Slot())
 
     def follow_caller(self) -> None:
         """Order our copies after the work that the calling thread has queued."""
@@ -50,7 +67,7 @@ class Ring:
     @contextmanager
     def on_side_stream(self) -> Iterator[None]:
         # A new thread starts on device 0, where every rank would otherwise open a context.
-        if self._overlaps and threading.current_thread().name == THREAD_NAME:
+        if self._is_async and threading.current_thread().name == THREAD_NAME:
             self._backend.set_device(self._device)
         with self._backend.stream(self.stream), torch.inference_mode():
             yield
@@ -58,29 +75,30 @@ class Ring:
     @contextmanager
     def slot(self) -> Iterator[torch.Tensor]:
         """A host buffer. It is not handed out again until the copies queued with it are done."""
-        memory, in_use = self._free.get()
+        memory, last_copy = self._free.get()
         try:
             with self.on_side_stream():
-                if in_use is not None:
-                    in_use.synchronize()
+                if last_copy is not None:
+                    last_copy.synchronize()
                 if memory is None:
                     memory = torch.empty(
-                        WINDOW, dtype=torch.uint8, device="cpu", pin_memory=self._overlaps
+                        WINDOW, dtype=torch.uint8, device="cpu", pin_memory=self._is_async
                     )
                 try:
                     yield memory
                 finally:
-                    in_use = self.mark()
+                    last_copy = self.mark()
         finally:
-            self._free.put((memory, in_use))
+            self._free.put(_Slot(memory, last_copy))
 
-    def mark(self) -> Any:
-        event = self._backend.Event()
+    def mark(self) -> Event:
+        """An event that completes when the copies queued so far have."""
+        event: Event = self._backend.Event()
         event.record(self.stream)
         return event
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        target.copy_(source, non_blocking=self._overlaps)
+        target.copy_(source, non_blocking=self._is_async)
 
 
 _rings: dict[torch.device, Ring] = {}

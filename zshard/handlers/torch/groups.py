@@ -1,11 +1,11 @@
 """Process groups, of which zshard uses only the ranks and the key-value store."""
 
-from typing import Any
+from __future__ import annotations
 
-import torch
 import torch.distributed as dist
 
 from zshard.errors import MismatchError, UnsupportedValueError
+from zshard.handlers.torch import compat
 
 
 def is_initialized() -> bool:
@@ -16,7 +16,7 @@ def global_rank() -> int:
     return dist.get_rank()
 
 
-def members(group: Any) -> list[int]:
+def members(group: object) -> list[int]:
     """The global ranks of a group, in its own order."""
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise MismatchError(f"rank {dist.get_rank()} is not in group=; only its members may call")
@@ -25,8 +25,6 @@ def members(group: Any) -> list[int]:
     return dist.get_process_group_ranks(group or dist.group.WORLD)
 
 
-def key_value_store(prefix: str) -> Any:
+def key_value_store(prefix: str) -> compat.Store:
     """The store that the ranks met through. It works whatever the backend, and runs on no GPU."""
-    return torch._C._distributed_c10d.PrefixStore(
-        prefix, dist.distributed_c10d._get_default_store()
-    )
+    return dist.PrefixStore(prefix, compat.default_store())  # type: ignore[attr-defined]

@@ -16,8 +16,7 @@ from zshard.engine.pages import prefer_huge_pages
 from zshard.errors import MismatchError, listing
 from zshard.geometry.box import Shape
 from zshard.geometry.sharded import Sharded
-from zshard.handlers.optional import is_a
-from zshard.handlers.torch import allocation, fsdp1, tensors
+from zshard.handlers.torch import allocation, compat, fsdp1, tensors
 from zshard.handlers.torch.modules import ModuleAdapter, Parameter
 from zshard.spec.dtypes import DType
 from zshard.tree.trees import Group
@@ -25,45 +24,23 @@ from zshard.tree.trees import Group
 # Stored with a parameter's hyperparameters, so that DCP's list of groups can be rebuilt.
 GROUP_INDEX = "_group"
 MEMBERSHIP = ("params", "param_names", GROUP_INDEX)
-_WRAPPERS = (
-    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
-    ("lightning.fabric.wrappers", "_FabricOptimizer", "_optimizer"),
-    ("lightning_fabric.wrappers", "_FabricOptimizer", "_optimizer"),
-    ("lightning.pytorch.core.optimizer", "LightningOptimizer", "_optimizer"),
-    ("pytorch_lightning.core.optimizer", "LightningOptimizer", "_optimizer"),
-)
 
 Modules = Mapping[str, list[ModuleAdapter]]
+# As torch types them: an optimizer may keep anything in a group, and in a parameter's state.
+ParamGroup = dict[str, Any]
+States = dict[Any, Any]
 
 
-def _unwrapped(optimizer: Any) -> Any:
-    for module, name, attribute in _WRAPPERS:
-        if is_a(optimizer, module, name):
-            return _unwrapped(getattr(optimizer, attribute))
-    return optimizer
-
-
-def _stepper(optimizer: Any) -> Any:
-    """The optimizer that holds this rank's state."""
-    optimizer = _unwrapped(optimizer)
-    if is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
-        return optimizer.optim
-    if is_a(optimizer, "torch.distributed._shard.sharded_optim", "ShardedOptimizer"):
-        return optimizer._optim
-    return optimizer
-
-
-def _is_custom(stepper: Any) -> bool:
-    """Whether its own methods know something that its attributes do not."""
+def _is_custom(stepper: Optimizer) -> bool:
+    """Whether its state dict may hold more than its `state` and `param_groups` do."""
     methods = ("state_dict", "load_state_dict")
-    hooks = (f"_optimizer_{method}_{when}_hooks" for method in methods for when in ("pre", "post"))
     overridden = any(getattr(type(stepper), m) is not getattr(Optimizer, m) for m in methods)
-    return overridden or any(getattr(stepper, name, None) for name in hooks)
+    return overridden or compat.has_state_dict_hooks(stepper)
 
 
-def goes_by_parameter(optimizer: Any) -> bool:
+def goes_by_parameter(optimizer: Optimizer) -> bool:
     """Whether an optimizer's state dict has torch's usual shape."""
-    stepper = _stepper(optimizer)
+    stepper = compat.local_optimizer(optimizer)
     if not _is_custom(stepper):
         return True
     own, sizes = stepper.state_dict(), [len(group["params"]) for group in stepper.param_groups]
@@ -73,29 +50,36 @@ def goes_by_parameter(optimizer: Any) -> bool:
 class OptimizerAdapter:
     """An optimizer's state by tensor, and the `extra` that belongs to no parameter."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer, self.stepper = _unwrapped(optimizer), _stepper(optimizer)
-        self.groups: list[dict[str, Any]] = self.optimizer.param_groups
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = compat.unwrapped_optimizer(optimizer)
+        self.stepper = compat.local_optimizer(optimizer)  # differs under ZeRO, for example
+        self.groups: list[ParamGroup] = self.optimizer.param_groups
         self.local = [t for group in self.stepper.param_groups for t in group["params"]]
-        self.states: dict[Any, Any] = self.stepper.state
-        self.extra: dict[str, Any] = {}
-        self._own = self.stepper.state_dict() if _is_custom(self.stepper) else None
-        if self._own is not None:
-            numbers = (number for group in self._own["param_groups"] for number in group["params"])
+        self.states: States = self.stepper.state
+        self.extra: dict[str, object] = {}
+        self._state_dict = self.stepper.state_dict() if _is_custom(self.stepper) else None
+        if self._state_dict is not None:
+            numbers = (
+                number for group in self._state_dict["param_groups"] for number in group["params"]
+            )
             self._numbered = dict(zip(numbers, self.local, strict=True))
-            self.states = {self._numbered.get(k, k): v for k, v in self._own["state"].items()}
-            self.extra = {k: v for k, v in self._own.items() if k not in ("state", "param_groups")}
+            self.states = {
+                self._numbered.get(k, k): v for k, v in self._state_dict["state"].items()
+            }
+            self.extra = {
+                k: v for k, v in self._state_dict.items() if k not in ("state", "param_groups")
+            }
         if shared := {key: value for key, value in self.states.items() if isinstance(key, str)}:
             self.extra["state"] = shared
         self.is_torchs = type(self.stepper).__module__.startswith("torch.optim")
         defaults = self.stepper.defaults.items() if self.is_torchs else ()
-        # Flags come and go between versions of torch, but numbers make an optimizer what it is.
+        # Numeric settings tell kinds of optimizer apart. Flags differ between versions of torch.
         self.essential_settings = {k for k, v in defaults if type(v) in (int, float, tuple)}
 
     def apply(self, extra: dict[str, Any]) -> None:
         """Finish a load, once `states` and `groups` have their new values."""
         self.states.update(extra.get("state", {}))
-        if self._own is None:
+        if self._state_dict is None:
             # As load_state_dict does, so that the optimizer can upgrade what an old torch saved.
             self.stepper.__setstate__(
                 {"state": self.states, "param_groups": self.stepper.param_groups}
@@ -103,24 +87,26 @@ class OptimizerAdapter:
             return
         numbers = {id(tensor): number for number, tensor in self._numbered.items()}
         state = {numbers.get(id(key), key): value for key, value in self.states.items()}
-        pairs = zip(self._own["param_groups"], self.stepper.param_groups, strict=True)
+        pairs = zip(self._state_dict["param_groups"], self.stepper.param_groups, strict=True)
         groups = [{**own, **group, "params": own["params"]} for own, group in pairs]
         self.stepper.load_state_dict({**extra, "state": state, "param_groups": groups})
 
 
 class Member(NamedTuple):
+    """A parameter of the model, with the tensor, optimizer and group that step it."""
+
     parameter: Parameter
     tensor: torch.Tensor
     optimizer: OptimizerAdapter
-    group: dict[str, Any]
+    group: ParamGroup
     group_index: int
-    states: dict[Any, Any] | None  # None where another rank keeps this parameter's state
+    states: States | None  # None where another rank keeps this parameter's state
 
 
 def members_of(name: str, optimizers: list[OptimizerAdapter], modules: Modules) -> list[Member]:
     known = {
-        key: {tensor: found for view in views for tensor, found in view.parameters().items()}
-        for key, views in modules.items()
+        key: {tensor: found for each in adapters for tensor, found in each.parameters().items()}
+        for key, adapters in modules.items()
     }
     groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.groups]
     stepped = {id(tensor): tensor for _, group in groups for tensor in group["params"]}
@@ -149,8 +135,8 @@ def members_of(name: str, optimizers: list[OptimizerAdapter], modules: Modules) 
 
 
 def to_tree(name: str, optimizers: list[Optimizer], modules: Modules) -> Group:
-    views = list(map(OptimizerAdapter, optimizers))
-    members, flat_states = members_of(name, views, modules), _flat_states(views, modules)
+    adapters = list(map(OptimizerAdapter, optimizers))
+    members, flat_states = members_of(name, adapters, modules), _flat_states(adapters, modules)
     states, groups = Group(), Group()
     for member in members:
         key = member.parameter.names[0]
@@ -164,12 +150,12 @@ def to_tree(name: str, optimizers: list[Optimizer], modules: Modules) -> Group:
         elif fields := (member.states or {}).get(member.tensor):
             _add_fields(states.setdefault(key, Group()), member, fields)
     tree = Group(state=states, param_groups=groups)
-    if extras := {str(index): view.extra for index, view in enumerate(views) if view.extra}:
+    if extras := {str(index): each.extra for index, each in enumerate(adapters) if each.extra}:
         tree["extra"] = extras
     return tree
 
 
-def _add_fields(into: Group, member: Member, fields: dict[str, Any]) -> None:
+def _add_fields(into: Group, member: Member, fields: Mapping[str, object]) -> None:
     for field, value in fields.items():
         if isinstance(value, torch.Tensor) and value.shape == member.tensor.shape:
             value = member.parameter.view(value)
@@ -178,21 +164,24 @@ def _add_fields(into: Group, member: Member, fields: dict[str, Any]) -> None:
         into[field] = value
 
 
-def _flat_states(optimizers: list[OptimizerAdapter], modules: Modules) -> dict[str, Any] | None:
+def _flat_states(
+    optimizers: list[OptimizerAdapter], modules: Modules
+) -> dict[str, dict[str, object]] | None:
+    """Each parameter's state by name if the optimizers step FSDP1 modules, and otherwise None."""
     stepped = {id(tensor) for optimizer in optimizers for tensor in optimizer.local}
-    states: dict[str, Any] | None = None
-    for key, views in modules.items():
-        for view in views:
-            if view.flat and not stepped.isdisjoint(view.parameters()):
-                if not stepped <= {t for each in views for t in each.parameters()}:
+    states: dict[str, dict[str, object]] | None = None
+    for key, adapters in modules.items():
+        for adapter in adapters:
+            if adapter.flat and not stepped.isdisjoint(adapter.parameters()):
+                if not stepped <= {t for each in adapters for t in each.parameters()}:
                     raise MismatchError(
                         f"an optimizer spans {key!r}, which uses FSDP1, and other modules; "
                         "put them all in one module, or give each its own optimizer"
                     )
                 states = states or {}
                 for optimizer in optimizers:
-                    by_name = fsdp1.optimizer_state(view.module, optimizer.optimizer)
-                    states.update({view.clean(each): fields for each, fields in by_name.items()})
+                    by_name = fsdp1.optimizer_state(adapter.module, optimizer.optimizer)
+                    states.update({adapter.clean(each): fields for each, fields in by_name.items()})
     return states
 
 
@@ -203,15 +192,20 @@ def mirrors(member: Member, field: str, shape: Shape) -> bool:
 
 def may_have(member: Member, shape: Shape) -> bool:
     """Whether state of this shape can belong to the parameter. Only torch's own are known."""
-    view = member.optimizer
-    if not shape or not view.is_torchs or type(view.stepper) is torch.optim.LBFGS:
+    adapter = member.optimizer
+    if not shape or not adapter.is_torchs or type(adapter.stepper) is torch.optim.LBFGS:
         return True
     whole = member.parameter.shape
     return len(shape) == len(whole) and all(n in (1, m) for n, m in zip(shape, whole, strict=True))
 
 
 def new_field(
-    member: Member, field: str, shape: Shape, dtype: DType, settings: Mapping[str, Any], device: Any
+    member: Member,
+    field: str,
+    shape: Shape,
+    dtype: DType,
+    settings: Mapping[str, object],
+    device: torch.device | None,
 ) -> torch.Tensor:
     """An empty tensor for a stored field, sharded and placed as the optimizer would make it."""
     like = member.tensor
@@ -229,5 +223,5 @@ def new_field(
     if shape and tensors.is_dtensor(like):
         from torch.distributed.tensor import DTensor
 
-        return DTensor.from_local(fresh, like.device_mesh, run_check=False)  # type: ignore[attr-defined]
+        return DTensor.from_local(fresh, like.device_mesh, run_check=False)
     return fresh

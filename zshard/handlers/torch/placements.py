@@ -5,41 +5,53 @@ from __future__ import annotations
 import math
 import weakref
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from zshard.errors import ShardingError
 from zshard.geometry.box import Shape
 from zshard.geometry.layout import Cut, Layout, Shard
 from zshard.handlers.shards import Mesh
+from zshard.handlers.torch import compat
 
-# By the id of a DeviceMesh: its ranks, its shape, and this rank's coordinate.
-_meshes: dict[int, tuple[Mesh, Shape, Shape | None]] = {}
+Placements = tuple[Placement, ...]
+SplitOrders = tuple[compat.SplitOrder, ...]
 
 
-def _remember(mesh: Any) -> tuple[Mesh, Shape, Shape | None]:
+class _MeshPosition(NamedTuple):
+    mesh: Mesh
+    sizes: Shape
+    coordinate: Shape | None  # of this rank; None if it is outside the mesh
+
+
+# By the id of a DeviceMesh, because asking one for its ranks is slow.
+_positions: dict[int, _MeshPosition] = {}
+
+
+def _cache_position(mesh: DeviceMesh) -> _MeshPosition:
     at = mesh.get_coordinate()
     ranks = Mesh(tuple(mesh.mesh.flatten().tolist()))
-    known = _meshes[id(mesh)] = ranks, tuple(mesh.shape), None if at is None else tuple(at)
-    weakref.finalize(mesh, _meshes.pop, id(mesh), None)
-    return known
+    position = _MeshPosition(ranks, tuple(mesh.shape), None if at is None else tuple(at))
+    _positions[id(mesh)] = position
+    weakref.finalize(mesh, _positions.pop, id(mesh), None)
+    return position
 
 
 def describe(name: str, tensor: DTensor) -> tuple[tuple[Mesh, Layout], Shard | None]:
     """A DTensor's mesh and layout, and this rank's shard, which is None outside the mesh."""
-    spec = tensor._spec
-    shape, order = tuple(spec.shape), getattr(spec, "shard_order", None)
-    place = _meshes.get(id(spec.mesh)) or _remember(spec.mesh)
+    spec = compat.dtensor_spec(tensor)
+    shape = tuple(spec.shape)
+    position = _positions.get(id(spec.mesh)) or _cache_position(spec.mesh)
     try:
-        on_mesh, shard = _place(*place, spec.placements, order, shape)
+        on_mesh, shard = _place(position, spec.placements, compat.split_orders(spec), shape)
     except ShardingError as error:
         raise ShardingError(f"{name!r} has placements {spec.placements}: {error}") from None
     if shard is None:
         return on_mesh, None
-    local = tuple(tensor._local_tensor.shape)
+    local = tuple(compat.local_tensor(tensor).shape)
     if shard.shape != local and (shard.pieces or all(local)):
         raise ShardingError(
             f"{name!r}, of shape {shape} and placements {spec.placements}, should have local shape "
@@ -50,29 +62,29 @@ def describe(name: str, tensor: DTensor) -> tuple[tuple[Mesh, Layout], Shard | N
 
 @lru_cache(maxsize=256)  # a model has few distinct shapes
 def _place(
-    mesh: Mesh, sizes: Shape, at: Shape | None, placements: Any, order: Any, shape: Shape
+    position: _MeshPosition, placements: Placements, orders: SplitOrders, shape: Shape
 ) -> tuple[tuple[Mesh, Layout], Shard | None]:
-    layout = _layout(sizes, placements, order, len(shape))
-    return (mesh, layout), None if at is None else layout.shard(shape, at)
+    layout, at = _layout(position.sizes, placements, orders, len(shape)), position.coordinate
+    return (position.mesh, layout), None if at is None else layout.shard(shape, at)
 
 
-def _layout(mesh: Shape, placements: tuple[Any, ...], order: Any, ndim: int) -> Layout:
+def _layout(mesh: Shape, placements: Placements, orders: SplitOrders, ndim: int) -> Layout:
     axes: list[list[int]] = [[] for _ in range(ndim)]
     for axis, placement in enumerate(placements):
-        if isinstance(placement, ShardPlacement | _StridedShard):
+        if isinstance(placement, ShardPlacement) or compat.is_strided_shard(placement):
             axes[placement.dim].append(axis)
         elif not isinstance(placement, Replicate):
             raise ShardingError(
                 f"{placement} is not a part of the final value; "
                 "redistribute it to Shard or Replicate first"
             )
-    for entry in order or ():
-        axes[entry.tensor_dim] = list(entry.mesh_dims)
+    for order in orders:
+        axes[order.tensor_dim] = list(order.mesh_dims)
     return Layout(mesh, tuple(_cuts(mesh, placements, dim_axes) for dim_axes in axes))
 
 
-def _cuts(mesh: Shape, placements: tuple[Any, ...], axes: list[int]) -> tuple[Cut, ...]:
-    strided = [axis for axis in axes if isinstance(placements[axis], _StridedShard)]
+def _cuts(mesh: Shape, placements: Placements, axes: list[int]) -> tuple[Cut, ...]:
+    strided = {axis: each for axis in axes if compat.is_strided_shard(each := placements[axis])}
     if not strided:
         return tuple(Cut((axis,)) for axis in axes)
     if len(strided) > 1:
@@ -80,8 +92,8 @@ def _cuts(mesh: Shape, placements: tuple[Any, ...], axes: list[int]) -> tuple[Cu
             "two strided shards on one dim mean different things to FSDP2 and to "
             "distribute_tensor; give its boxes with zshard.Sharded"
         )
-    (axis,) = strided
-    factor, at = int(placements[axis].split_factor), axes.index(axis)
+    ((axis, placement),) = strided.items()
+    factor, at = int(placement.split_factor), axes.index(axis)
     if factor == math.prod(mesh[later] for later in axes[at + 1 :]):
         # FSDP2 over TP: the later axes split first, and this one splits their pieces.
         return tuple(Cut((each,)) for each in (*axes[:at], *axes[at + 1 :], axis))

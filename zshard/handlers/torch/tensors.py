@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
 from operator import add
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from zshard.engine.buffers import Buffer, HostBuffer
 from zshard.errors import UnsupportedValueError
@@ -17,24 +16,27 @@ from zshard.geometry.box import Shape
 from zshard.geometry.layout import Shard
 from zshard.handlers.optional import is_a
 from zshard.handlers.shards import BufferPiece, LocalShards, place
+from zshard.handlers.torch import compat
+from zshard.handlers.torch.compat import is_sharded_tensor as is_sharded_tensor
 from zshard.handlers.torch.devices import DeviceBuffer, finish_copies
 from zshard.spec import dtypes
 from zshard.spec.dtypes import DType
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def is_dtensor(value: object) -> bool:
+
+def is_dtensor(value: object) -> TypeGuard[DTensor]:
     return is_a(value, "torch.distributed.tensor", "DTensor")
-
-
-def is_sharded_tensor(value: object) -> bool:
-    return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
 
 
 def is_distributed(value: object) -> bool:
     return is_dtensor(value) or is_sharded_tensor(value)
 
 
-_named = cache(lambda dtype: dtypes.named(str(dtype).removeprefix("torch.")))
+@cache
+def _named(dtype: torch.dtype) -> DType:
+    return dtypes.named(str(dtype).removeprefix("torch."))
 
 
 def dtype_of(tensor: torch.Tensor) -> DType:
@@ -57,7 +59,7 @@ def _buffer(tensor: torch.Tensor, dtype: DType) -> Buffer:
 
 
 class _Exposed:
-    """A CPU tensor's memory, for NumPy. After `Tensor.numpy`, it could never be resized again."""
+    """Shows a CPU tensor's memory to NumPy. `Tensor.numpy` would forbid any later resize."""
 
     def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
         self._owner = tensor.untyped_storage()
@@ -72,16 +74,16 @@ class _Exposed:
             self.__array_interface__["strides"] = strides
 
 
-def _plain(name: str, tensor: Any) -> torch.Tensor:
+def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        if is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
-            return _plain(name, tensor.wait())
+        if (result := compat.collective_result(tensor)) is not None:
+            return _plain(name, result)
         if torch.nn.parameter.is_lazy(tensor):
             raise UnsupportedValueError(
                 f"{name!r} belongs to a lazy module that has no shape yet; run it once first"
             )
-        hollow = not tensor.is_meta and tensor.numel() and not tensor.data_ptr()
-        if is_traceable_wrapper_subclass(tensor) or hollow:
+        lacks_memory = not tensor.is_meta and tensor.numel() and not tensor.data_ptr()
+        if compat.wraps_tensors(tensor) or lacks_memory:
             raise UnsupportedValueError(
                 f"{name!r} is a {type(tensor).__name__}, which wraps other tensors; "
                 "save and load those instead"
@@ -94,20 +96,24 @@ def _plain(name: str, tensor: Any) -> torch.Tensor:
             f"{name!r} is sparse, nested, or quantized by channel or below a byte; convert it "
             "with to_dense(), unbind() or dequantize(), or store its parts"
         )
-    plain: torch.Tensor = tensor
-    return plain
+    return tensor
 
 
 def _memory(tensor: torch.Tensor) -> tuple[Hashable, ...]:
-    """Flat, and with no torch.Size, so that the garbage collector has less to walk."""
+    """A key that is equal for tensors that are the same view of the same memory.
+
+    It is one flat tuple, so that the garbage collector has less to walk.
+    """
     # An address tells aliases apart best, but empty and meta tensors have none.
     start: Hashable = tensor.data_ptr() if tensor.numel() and not tensor.is_meta else None
-    start = start or (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    start = start or (compat.storage_id(tensor), tensor.storage_offset())
     lazily = tensor.is_conj(), tensor.is_neg()
     return tensor.device, start, tensor.dtype, *lazily, *tensor.shape, *tensor.stride()
 
 
-def local_shards(tensor: Any, origin: Shape) -> Iterator[tuple[Shape, torch.Tensor]]:
+def local_shards(
+    tensor: compat.ShardedTensor, origin: Shape
+) -> Iterator[tuple[Shape, torch.Tensor]]:
     """A ShardedTensor's local tensors by offset, through any nesting."""
     for shard in tensor.local_shards():
         offset = tuple(map(add, origin, shard.metadata.shard_offsets))
@@ -117,15 +123,15 @@ def local_shards(tensor: Any, origin: Shape) -> Iterator[tuple[Shape, torch.Tens
             yield offset, shard.tensor
 
 
-def local_tensors(tensor: Any) -> list[torch.Tensor]:
+def local_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     if is_dtensor(tensor):
-        return [tensor._local_tensor]
+        return [compat.local_tensor(tensor)]
     if is_sharded_tensor(tensor):
         return [local for _, local in local_shards(tensor, (0,) * len(tensor.size()))]
     return [tensor]
 
 
-def hold(name: str, tensor: Any) -> LocalShards:
+def hold(name: str, tensor: torch.Tensor) -> LocalShards:
     """Describe any tensor. One on the meta device has no pieces."""
     if is_dtensor(tensor):
         return _hold_dtensor(name, tensor)
@@ -141,12 +147,12 @@ def hold(name: str, tensor: Any) -> LocalShards:
     )
 
 
-def _hold_dtensor(name: str, tensor: Any) -> LocalShards:
-    from zshard.handlers.torch import placements
+def _hold_dtensor(name: str, tensor: DTensor) -> LocalShards:
+    from zshard.handlers.torch import placements  # it imports DTensor, which is slow
 
     on_mesh, shard = placements.describe(name, tensor)
-    local, shape = _plain(name, tensor._local_tensor), tuple(tensor._spec.shape)
-    dtype = dtype_of(local)
+    local = _plain(name, compat.local_tensor(tensor))
+    shape, dtype = tuple(compat.dtensor_spec(tensor).shape), dtype_of(local)
     pieces: list[BufferPiece] = []
     if shard is not None and shard.pieces and not local.is_meta:
         pieces = place(shard, _buffer(local, dtype))
@@ -154,7 +160,7 @@ def _hold_dtensor(name: str, tensor: Any) -> LocalShards:
     return LocalShards(shape, dtype, "torch", pieces, memory, on_mesh=on_mesh, meta=local.is_meta)
 
 
-def finish_writing(targets: list[Any]) -> None:
+def finish_writing(targets: Iterable[torch.Tensor]) -> None:
     """Wait for copies to devices, and tell autograd of the writes, as in-place operations do."""
     finish_copies()
     changed = [each for target in targets for each in (target, *local_tensors(target))]

@@ -1,0 +1,275 @@
+"""Every private name of torch that zshard uses, for torch 2.6 to 2.14.
+
+Any release may change these, so the rest of the package reaches them only through this file.
+The private names of the training libraries that wrap torch's objects are here too.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeGuard
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from zshard.geometry.box import Shape
+from zshard.handlers.optional import is_a
+
+if TYPE_CHECKING:  # torch.distributed is slow to import, and some builds lack it
+    from torch._C._distributed_c10d import Store as Store
+    from torch.distributed._shard.sharded_tensor.api import ShardedTensor as ShardedTensor
+    from torch.distributed.fsdp._flat_param import FlatParamHandle as FlatParamHandle
+    from torch.distributed.tensor import DTensor, Placement
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+
+# Tensors
+
+
+def is_sharded_tensor(value: object) -> TypeGuard[ShardedTensor]:
+    return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
+
+
+def collective_result(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Wait for a tensor that stands for a running collective. None for any other tensor."""
+    if is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        result: torch.Tensor = tensor.wait()  # type: ignore[attr-defined]
+        return result
+    return None
+
+
+def wraps_tensors(tensor: torch.Tensor) -> bool:
+    """Whether a subclass declares that its data is in other tensors."""
+    return is_traceable_wrapper_subclass(tensor)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, even one that has no memory."""
+    identity: int = tensor.untyped_storage()._cdata
+    return identity
+
+
+def empty_quantized(
+    shape: Shape, dtype: torch.dtype, device: torch.device | str, scale: float, zero_point: int
+) -> torch.Tensor:
+    return torch._empty_affine_quantized(
+        shape, scale=scale, zero_point=zero_point, dtype=dtype, device=device
+    )
+
+
+# DTensors
+
+
+class SplitOrder(Hashable, Protocol):
+    """The mesh axes that split one dim of a tensor, in the order that they split it."""
+
+    @property
+    def tensor_dim(self) -> int: ...
+
+    @property
+    def mesh_dims(self) -> tuple[int, ...]: ...
+
+
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    """Unlike `to_local`, this is the very tensor, and autograd records nothing."""
+    return tensor._local_tensor
+
+
+def dtensor_spec(tensor: DTensor) -> DTensorSpec:
+    """The mesh, the placements and the global shape."""
+    return tensor._spec
+
+
+def split_orders(spec: DTensorSpec) -> tuple[SplitOrder, ...]:
+    """Older torch records none, and always splits in the order of the mesh's axes."""
+    return getattr(spec, "shard_order", None) or ()
+
+
+def is_strided_shard(placement: Placement) -> TypeGuard[_StridedShard]:
+    """It is a subclass of Shard only in older torch."""
+    return is_a(placement, "torch.distributed.tensor.placement_types", "_StridedShard")
+
+
+def dtensor_like(like: DTensor, local: torch.Tensor) -> DTensor:
+    """A DTensor around `local`. Unlike `from_local`, this keeps all of the layout of `like`."""
+    from torch.distributed.tensor import DTensor
+
+    spec = copy.copy(like._spec)
+    assert spec.tensor_meta is not None
+    spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
+    return DTensor(local, spec, requires_grad=False)
+
+
+# Modules
+
+
+class _Wrapper(NamedTuple):
+    """A class that wraps another object, and the attribute that holds that object."""
+
+    module: str
+    name: str
+    attribute: str
+
+
+EXTRA_STATE = "_extra_state"
+
+# Known by type, because a model may have a real child named `module`.
+_MODULE_WRAPPERS = (
+    _Wrapper("torch.nn.parallel", "DistributedDataParallel", "module"),
+    _Wrapper("torch.nn.parallel", "DataParallel", "module"),
+    _Wrapper("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    _Wrapper(
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+        "_checkpoint_wrapped_module",
+    ),
+    _Wrapper("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
+    _Wrapper("lightning.fabric.wrappers", "_FabricModule", "_forward_module"),
+    _Wrapper("lightning_fabric.wrappers", "_FabricModule", "_forward_module"),
+)
+_WRAPPED_CHILDREN = frozenset(wrapper.attribute for wrapper in _MODULE_WRAPPERS)
+
+
+def _wrapped_attribute(value: object, wrappers: tuple[_Wrapper, ...]) -> str | None:
+    return next((each.attribute for each in wrappers if is_a(value, each.module, each.name)), None)
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The name of the child that a wrapper such as DDP wraps. None for any other module."""
+    if _WRAPPED_CHILDREN.isdisjoint(module._modules):
+        return None
+    return _wrapped_attribute(module, _MODULE_WRAPPERS)
+
+
+def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Unlike `named_children`, this lists a shared child under each of its names."""
+    return module._modules
+
+
+def direct_tensors(module: nn.Module) -> tuple[tuple[str, torch.Tensor | None], ...]:
+    """The parameters and buffers of a module, without those of its children."""
+    return (*module._parameters.items(), *module._buffers.items())
+
+
+def is_in_state_dict(module: nn.Module, name: str) -> bool:
+    """False for a buffer that is not persistent, and for FSDP1's flat parameter."""
+    return name != "_flat_param" and name not in module._non_persistent_buffers_set
+
+
+def has_custom_loader(module: nn.Module) -> bool:
+    """Norm layers do not count: their loader only upgrades old state dicts."""
+    overridden = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return overridden and not isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+# FSDP1
+
+
+class Owner(NamedTuple):
+    """A module, and its name for a parameter."""
+
+    module: nn.Module
+    name: str
+
+
+class FlatMember(NamedTuple):
+    """One parameter of a flat parameter, and the run of its elements that this rank holds."""
+
+    owners: list[Owner]  # several if it is tied
+    shape: Shape
+    original: torch.Tensor | None  # under use_orig_params: the run, as a parameter of its own
+    start_in_shard: int
+    start_in_parameter: int
+    length: int
+
+
+def flat_handle(module: nn.Module) -> FlatParamHandle | None:
+    """What manages the flat parameter of an FSDP1 wrapper, if it is one and has one."""
+    if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        return module._handle  # type: ignore[return-value]
+    return None
+
+
+def flat_members(handle: FlatParamHandle) -> Iterator[FlatMember]:
+    flat = handle.flat_param
+    pairs = zip(flat._param_infos, flat._shard_param_infos, strict=True)
+    for index, (info, run) in enumerate(pairs):
+        tied = [
+            Owner(shared.module, shared.param_name)
+            for shared in flat._shared_param_infos
+            if shared.prim_module is info.module and shared.prim_param_name == info.param_name
+        ]
+        yield FlatMember(
+            [Owner(info.module, info.param_name), *tied],
+            tuple(flat._shapes[index]),
+            flat._params[index] if flat._params else None,
+            # torch has None for these where this rank holds nothing of the parameter.
+            run.offset_in_shard or 0,
+            run.intra_param_start_idx or 0,
+            run.numel_in_shard or 0,
+        )
+
+
+def flat_parameter(handle: FlatParamHandle) -> torch.Tensor:
+    return handle.flat_param
+
+
+def flat_shard(handle: FlatParamHandle) -> torch.Tensor:
+    """The memory of this rank's shard. Until the first forward, only the parameter holds it."""
+    return getattr(handle.flat_param, "_local_shard", handle.flat_param)
+
+
+def free_gathered(handle: FlatParamHandle) -> None:
+    if handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+        handle.reshard(True)
+        handle.post_reshard()
+
+
+# Optimizers
+
+_OPTIMIZER_WRAPPERS = (
+    _Wrapper("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
+    _Wrapper("lightning.fabric.wrappers", "_FabricOptimizer", "_optimizer"),
+    _Wrapper("lightning_fabric.wrappers", "_FabricOptimizer", "_optimizer"),
+    _Wrapper("lightning.pytorch.core.optimizer", "LightningOptimizer", "_optimizer"),
+    _Wrapper("pytorch_lightning.core.optimizer", "LightningOptimizer", "_optimizer"),
+)
+_SHARDING_OPTIMIZERS = (
+    _Wrapper("torch.distributed.optim", "ZeroRedundancyOptimizer", "optim"),
+    _Wrapper("torch.distributed._shard.sharded_optim", "ShardedOptimizer", "_optim"),
+)
+
+
+def unwrapped_optimizer(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside the wrappers of Accelerate and Lightning."""
+    while attribute := _wrapped_attribute(optimizer, _OPTIMIZER_WRAPPERS):
+        optimizer = getattr(optimizer, attribute)
+    return optimizer
+
+
+def local_optimizer(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that holds this rank's state, which a sharding optimizer keeps inside it."""
+    optimizer = unwrapped_optimizer(optimizer)
+    attribute = _wrapped_attribute(optimizer, _SHARDING_OPTIMIZERS)
+    return getattr(optimizer, attribute) if attribute else optimizer
+
+
+def has_state_dict_hooks(optimizer: Optimizer) -> bool:
+    # A subclass that never calls Optimizer.__init__ has none of these attributes.
+    return any(
+        getattr(optimizer, f"_optimizer_{method}_{when}_hooks", None)
+        for method in ("state_dict", "load_state_dict")
+        for when in ("pre", "post")
+    )
+
+
+# Process groups
+
+
+def default_store() -> Store:
+    """The key-value store that the default process group's ranks met through."""
+    return torch.distributed.distributed_c10d._get_default_store()
