@@ -1,16 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python $(INSTALL)
+CONDA_CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge
+# Tests start hundreds of processes, which would otherwise each compile zshard again.
+WITH_BYTECODE := env -u PYTHONDONTWRITEBYTECODE
+PYTEST := -m pytest --numprocesses 3 --dist loadgroup
 
-.PHONY: demo test lint bench tools docs wheel
+# The oldest and the newest torch that zshard supports, and the tests that depend on the version.
+TORCH_VERSIONS := 2.6 2.14
+TORCH_TESTS := tests/coordination tests/dcp tests/handlers tests/loading tests/saving \
+	tests/formats/test_released_formats.py tests/formats/test_sources.py
+
+.PHONY: demo test test-slow test-torch lint bench tools docs wheel micromamba
+.PRECIOUS: .venv-torch-%/ready
 
 demo: .venv/runtime
 	$(BIN)/python examples/demo.py
 
-# Tests start hundreds of processes, which would otherwise each compile zshard again.
-test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/development
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup $(ARGS)
+	$(WITH_BYTECODE) $(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/development
+	$(WITH_BYTECODE) $(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-torch: $(TORCH_VERSIONS:%=test-torch-%)
+
+test-torch-%: .venv-torch-%/ready
+	$(WITH_BYTECODE) $(<D)/bin/python $(PYTEST) -m "not slow" $(TORCH_TESTS) $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -44,10 +61,20 @@ tools: .tools/ready
 	$(PIP) --group dev
 	touch $@
 
-.tools/ready: pyproject.toml
-	@command -v micromamba >/dev/null || { echo "make tools needs micromamba on PATH" >&2; exit 1; }
+# conda-forge builds each torch for only some versions of Python and some BLAS libraries.
+TORCH_BUILD = python=3.11 'pytorch=$*.*=cpu_generic*'
+.venv-torch-2.14/ready: TORCH_BUILD = python=3.13 'pytorch=2.14.*=cpu_mkl*'
+.venv-torch-%/ready: pyproject.toml constraints.txt | micromamba
+	rm -rf $(@D)
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) pip $(TORCH_BUILD)
+	$(@D)/bin/python $(INSTALL) --editable . --group test
+	touch $@
+
+.tools/ready: pyproject.toml | micromamba
 	rm -rf .tools
-	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --override-channels --channel conda-forge \
-		minio-server python=3.12 pip
+	$(CONDA_CREATE) --prefix $(CURDIR)/.tools minio-server python=3.12 pip
 	.tools/bin/python -m pip install --quiet --editable . zarr==3.4.2
 	touch $@
+
+micromamba:
+	@command -v micromamba >/dev/null || { echo "This target needs micromamba on PATH" >&2; exit 1; }

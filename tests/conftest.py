@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import uuid
 
 import pytest
@@ -19,6 +20,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+_SLOW_TESTS_ARE_OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,6 +39,15 @@ def pytest_itemcollected(item):
     """Tests that use the shared cluster run in one process, so that it starts once."""
     if "client" in item.fixturenames or "where" in item.fixturenames:
         item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Only a slow test may download a model."""
+    offline = _SLOW_TESTS_ARE_OFFLINE or item.get_closest_marker("slow") is None
+    os.environ["HF_HUB_OFFLINE"] = str(int(offline))
+    if constants := sys.modules.get("huggingface_hub.constants"):  # it reads the variable once
+        constants.HF_HUB_OFFLINE = offline
 
 
 @pytest.fixture

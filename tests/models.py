@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import zshard
+from tests.torch_versions import FSDP2_OPTIONS
 
 VOCABULARY, WIDTH, HIDDEN = 23, 10, 14
 
@@ -72,7 +73,7 @@ def parallelise(model, layout, rank=0, size=1):
         )
         mesh = mesh["outer"]
     for module in () if layout == "tp" else (*model.layers.values(), model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **FSDP2_OPTIONS)
     return model
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import zshard
+from tests.torch_versions import let_fsdp2_train_on_cpu
 
 # Forking from a server that has imported torch starts a rank in a tenth of a second.
 context = multiprocessing.get_context("forkserver")
@@ -38,6 +39,7 @@ DIED = "died"
 def _main(rank, size, port, backend, pipe, function, args):
     os.environ.update(LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME=_loopback())
     torch.set_num_threads(1)
+    let_fsdp2_train_on_cpu()
     warnings.simplefilter("error", zshard.ZshardWarning)
     try:
         store = dist.TCPStore("127.0.0.1", port, is_master=False)

@@ -41,7 +41,7 @@ class Prompt(InteractiveConsole):
 
 @pytest.mark.parametrize(
     "pages",
-    [*([page] for page in PAGES if runnable(page)), PAGES],
+    [*([page] for page in PAGES if runnable(page)), pytest.param(PAGES, marks=pytest.mark.slow)],
     ids=lambda pages: "all in turn" if len(pages) > 1 else pages[0].stem,
 )
 def test_pages_run_after_the_readme(pages, tmp_path, monkeypatch, request):

@@ -17,7 +17,12 @@ ENVIRONMENT = {**os.environ, **ON_CPU, "PYTHONPATH": str(ROOT / "examples")}
 
 
 @pytest.mark.parametrize(
-    ("script", "flags"), [("fsdp2", []), ("accelerate", []), ("fabric", ["--devices=2"])]
+    ("script", "flags"),
+    [
+        ("fsdp2", []),
+        pytest.param("accelerate", [], marks=pytest.mark.slow),
+        pytest.param("fabric", ["--devices=2"], marks=pytest.mark.slow),
+    ],
 )
 def test_example_resumes_exactly(tmp_path, script, flags):
     def train():

@@ -5,9 +5,12 @@ from nbclient import NotebookClient
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize(
-    "file", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda file: file.stem
-)
+def notebook_case(file):
+    downloads = "huggingface_hub" in file.read_text()
+    return pytest.param(file, id=file.stem, marks=[pytest.mark.slow] if downloads else [])
+
+
+@pytest.mark.parametrize("file", [*map(notebook_case, sorted(ROOT.glob("notebooks/*.ipynb")))])
 def test_notebook_runs_and_shows_tables_and_plots(tmp_path, file):
     notebook = nbformat.read(file, as_version=4)
     NotebookClient(notebook, timeout=500, resources={"metadata": {"path": tmp_path}}).execute()

@@ -10,6 +10,8 @@ import zshard
 from tests.ranks import run_ranks
 from tests.support import bytes_read_by, on_linux
 
+pytestmark = pytest.mark.slow
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -36,11 +36,13 @@ def tensors():
 
 
 def distributed(state, ranks, placements):
+    """Each rank cuts its part out of its own copy, with no collective."""
     mesh = DeviceMesh("cpu", ranks)
-    return {
-        name: distribute_tensor(t, mesh, placements, src_data_rank=None)
+    copies = {
+        name: DTensor.from_local(t, mesh, shape=t.shape, stride=t.stride())
         for name, t in state.items()
     }
+    return {name: copy.redistribute(mesh, placements) for name, copy in copies.items()}
 
 
 def save_layout(rank, path, ranks, placements, layout):
@@ -121,6 +123,7 @@ def save_rows(rank, path):
     zshard.save_sharded(path, {"w": rows, "seed": PerRank(rank)})
 
 
+@pytest.mark.slow
 def test_saved_on_64_ranks_and_opened_with_no_process_group(path):
     run_ranks(64, save_rows, path, backend="fake")
     checkpoint = zshard.open(path)
@@ -371,6 +374,7 @@ def load_one_of_32(rank, path):
 
 
 @on_linux
+@pytest.mark.slow
 def test_on_more_ranks_reads_and_memory_follow_each_ranks_shard(path):
     run_ranks(4, save_quarters, path)
     for read, memory in filter(None, run_ranks(32, load_one_of_32, path, backend="fake")):

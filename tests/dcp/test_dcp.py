@@ -5,15 +5,15 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import zshard
 import zshard.dcp
 from tests.models import Model, gathered, parallelise, train, training_state
 from tests.ranks import run_ranks
 from tests.support import assert_same, files_in, flip_bit
+from tests.torch_versions import hsdp_on_cpu, needs_torch, uneven_fsdp2_over_tp
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
 
 def build(layout, rank, size, seed):
@@ -34,9 +34,12 @@ def save(rank, path, how, size):
         zshard.save_sharded(path, state)
     elif how == "sync":
         dcp.save(as_dcp(state), storage_writer=writer)
+    elif how == "thread":
+        dcp.async_save(as_dcp(state), storage_writer=writer).result()
     else:
+        process = dcp.state_dict_saver.AsyncCheckpointerType.PROCESS
         dcp.async_save(
-            as_dcp(state), storage_writer=writer, async_checkpointer_type=AsyncCheckpointerType(how)
+            as_dcp(state), storage_writer=writer, async_checkpointer_type=process
         ).result()
     return gathered(state)
 
@@ -59,10 +62,12 @@ def load(rank, path, how, layout, size):
 @pytest.mark.parametrize(
     ("saver", "size", "loader", "layout", "target_size"),
     [
-        ("sync", 4, "zshard", "fsdp2", 3),
+        pytest.param("sync", 4, "zshard", "fsdp2", 3, marks=hsdp_on_cpu),
         ("thread", 2, "dcp", "fsdp2", 3),
-        ("process", 2, "zshard", "single", 1),
-        ("zshard", 3, "dcp", "fsdp2+tp", 4),
+        pytest.param(
+            "process", 2, "zshard", "single", 1, marks=needs_torch("2.7", "saves in a process")
+        ),
+        pytest.param("zshard", 3, "dcp", "fsdp2+tp", 4, marks=uneven_fsdp2_over_tp),
         ("zshard", 2, "dcp", "pipeline", 2),
         ("zshard", 2, "flattened", "fsdp2", 2),
     ],

@@ -118,7 +118,7 @@ NAMES = ["model/w", "model/tied", "model/bare", "own", "scalar", "log", "step"]
 
 
 @pytest.mark.parametrize("layout", ["plain", "packed"])
-@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("compression", [None, pytest.param("zstd", marks=pytest.mark.slow)])
 def test_seeded_changes(tmp_path, path, layout, compression):
     """250 for each of four forms."""
     expected = save(path, 1, layout=layout, compression=compression)

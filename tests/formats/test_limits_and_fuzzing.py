@@ -169,7 +169,16 @@ def fuzz(cases, path):
 
 @on_linux
 @pytest.mark.parametrize(
-    "cases", [documents, tails, compressed_tails, tables, safetensors_headers, torch_files]
+    "cases",
+    [
+        documents,
+        tails,
+        safetensors_headers,
+        *(
+            pytest.param(cases, marks=pytest.mark.slow)
+            for cases in (compressed_tails, tables, torch_files)
+        ),
+    ],
 )
 def test_fuzzed_input_is_read_or_refused(path, cases):
     with context.Pool(1) as pool:
@@ -261,6 +270,7 @@ def test_a_newer_format_version_is_refused_by_name(path):
         zshard.save_sharded(path, {}, overwrite=True)
 
 
+@pytest.mark.slow
 def test_very_many_files_are_warned_of(path):
     state = {"w": in_shards(np.ones((150, 150)), range(150), range(150))}
     with pytest.raises(zshard.ZshardWarning, match="22,500 files.*layout='packed'"):

@@ -147,8 +147,8 @@ def test_large_values_stay_out_of_the_manifest(path):
 def dcp_stores(tensor, folder):
     try:
         with warnings.catch_warnings(action="ignore"):
-            dcp.save({"w": tensor}, checkpoint_id=folder, no_dist=True)
-            dcp.load({"w": torch.empty_like(tensor)}, checkpoint_id=folder, no_dist=True)
+            dcp.save({"w": tensor}, checkpoint_id=folder)
+            dcp.load({"w": torch.empty_like(tensor)}, checkpoint_id=folder)
     except BaseException:
         return False
     return True

@@ -90,6 +90,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 
 @on_linux
+@pytest.mark.slow
 def test_8_gb_are_resharded_by_workers_of_512_mib(tmp_path, path):
     arrays = {f"w{n}": patterned(32768 if n == 0 else 4096, n) for n in range(25)}
     assert (arrays["w0"].nbytes, sum(w.nbytes for w in arrays.values())) == (2 << 30, 8 << 30)
@@ -117,6 +118,7 @@ def test_8_gb_are_resharded_by_workers_of_512_mib(tmp_path, path):
         shutil.rmtree(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["plain", "packed"])
 def test_a_killed_worker_changes_nothing(tmp_path, path, layout):
     zshard.save_sharded(path, {f"w{n}": patterned(512, n) for n in range(20)})

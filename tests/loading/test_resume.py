@@ -9,11 +9,12 @@ import zshard
 from tests.models import Model, gathered, parallelise, train, training_state
 from tests.ranks import run_ranks
 from tests.support import assert_same
+from tests.torch_versions import hsdp_on_cpu, uneven_fsdp2_over_tp
 
 LAYOUTS = [
     ("fsdp2", 2),
-    ("hsdp", 4),
-    ("fsdp2+tp", 4),
+    pytest.param("hsdp", 4, marks=hsdp_on_cpu),
+    pytest.param("fsdp2+tp", 4, marks=uneven_fsdp2_over_tp),
     ("pipeline", 2),
     ("single", 1),
     ("ddp", 2),

@@ -149,7 +149,7 @@ SCENARIOS = [
 ]
 
 
-@pytest.mark.parametrize("fault", ["kill", "error", "full"])
+@pytest.mark.parametrize("fault", ["kill", "error", pytest.param("full", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("kind", "quirk", "layout", "outcomes"), SCENARIOS)
 def test_a_fault_at_every_step(tmp_path, monkeypatch, kind, quirk, layout, outcomes, fault):
     def trial(scenario, at):
@@ -163,6 +163,7 @@ def test_a_fault_at_every_step(tmp_path, monkeypatch, kind, quirk, layout, outco
     assert len(at_every_step(kind, Place(str(tmp_path), None), layout, trial)) == outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "layout", "outcomes"), [(FirstSave, "plain", 2), (Retention, "packed", 3)]
 )
@@ -176,7 +177,10 @@ def die_on_one_rank(rank, scenario, victim, at):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["rank 0", "rank 1"])
-@pytest.mark.parametrize("kind", [FirstSave, Overwrite, Retention])
+@pytest.mark.parametrize(
+    "kind",
+    [FirstSave, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (Overwrite, Retention))],
+)
 def test_one_of_two_ranks_is_killed_at_every_step(tmp_path, kind, victim):
     def trial(scenario, at):
         results = run_ranks(2, die_on_one_rank, scenario, victim, at, backend="fake", may_die=True)

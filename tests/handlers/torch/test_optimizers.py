@@ -14,6 +14,7 @@ import zshard
 from tests.models import Model, parallelise, train, training_state
 from tests.ranks import run_ranks
 from tests.support import assert_same
+from tests.torch_versions import needs_torch
 from zshard import Merged, MismatchError, PerRank
 
 
@@ -143,6 +144,7 @@ def test_stages_with_different_first_groups_restore_also_onto_one_rank(path):
     assert_same(states(whole["optim"]), expected[0] + expected[1])
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 def test_merged_optimizers_of_different_kinds(path):
     def build(seed):
         model = Model(seed)
@@ -288,12 +290,16 @@ def test_optimizers_that_wrap_another(path, kind):
     )
 
 
-def test_another_kind_of_optimizer(tmp_path):
-    for kind in (torch.optim.SGD, torch.optim.Adam):
-        zshard.save_sharded(tmp_path / kind.__name__, with_optimizer(kind))
+def test_another_kind_of_optimizer(path):
+    zshard.save_sharded(path, with_optimizer(torch.optim.SGD))
     with pytest.raises(MismatchError, match="another kind of optimizer, which has no 'betas'"):
-        zshard.load_sharded(tmp_path / "SGD", with_optimizer(torch.optim.AdamW))
-    adamw = zshard.load_sharded(tmp_path / "Adam", with_optimizer(torch.optim.AdamW))["optim"]
+        zshard.load_sharded(path, with_optimizer(torch.optim.AdamW))
+
+
+@needs_torch("2.7", "AdamW as a flag of Adam")
+def test_adamw_stays_adamw_with_the_settings_of_adam(path):
+    zshard.save_sharded(path, with_optimizer(torch.optim.Adam))
+    adamw = zshard.load_sharded(path, with_optimizer(torch.optim.AdamW))["optim"]
     assert adamw.param_groups[0]["decoupled_weight_decay"]
 
 

@@ -23,6 +23,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import zshard
 from tests.ranks import run_ranks
 from tests.support import assert_same
+from tests.torch_versions import uneven_fsdp2_over_tp
 
 
 def numbered(rows):
@@ -49,6 +50,12 @@ def fsdp_over_tp(rank, path, dp, sizes):
         assert local.tolist() == expected.tolist()
 
 
+def test_even_fsdp2_over_tensor_parallelism(path):
+    run_ranks(4, fsdp_over_tp, path, 2, [8])
+    assert_same(zshard.load_sharded(path), {"8.weight": numbered(8).weight})
+
+
+@uneven_fsdp2_over_tp
 @pytest.mark.parametrize(("dp", "sizes"), [(4, [50_257]), (3, [7, 13])])
 def test_uneven_fsdp2_over_tensor_parallelism(path, dp, sizes):
     run_ranks(2 * dp, fsdp_over_tp, path, dp, sizes)
