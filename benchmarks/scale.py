@@ -1,6 +1,6 @@
 """1,000 tensors on 1,024 simulated ranks.
 
-Rank 0, which coordinates and so is the slowest, runs for real on torch's fake process group. What
+Rank 0, which plans for all and so is the slowest, runs for real on torch's fake process group. What
 the other ranks would send it is made beforehand, off the clock.
 """
 
@@ -25,13 +25,14 @@ from benchmarks.measure import Result, medians, seconds, speeds
 from tests.ranks import context
 from zshard.coordination.store_coordinator import StoreCoordinator
 from zshard.engine.scheduler import ignore
-from zshard.formats.native.output import Options, Output, encode_attrs, new_save_id
+from zshard.formats.native.output import Output
 from zshard.saving.capture import capture
-from zshard.saving.global_plan import GlobalPlan
-from zshard.saving.local_plan import LocalPlan
+from zshard.saving.global_plan import global_plan
+from zshard.saving.local_plan import LocalPlanner
+from zshard.saving.messages import Fingerprints, GlobalPlan
 from zshard.saving.protocol import agree
 from zshard.saving.rank_writer import RankWriter
-from zshard.spec import values
+from zshard.spec.builder import ManifestBuilder, encode_attrs
 from zshard.storage.locate import locate
 from zshard.tree.selection import Selection
 
@@ -44,51 +45,50 @@ def _generators(rank):
     return dict(zip(("torch", "numpy", "python"), map(zshard.PerRank, states), strict=True))
 
 
-def _team(store, rank):
+def _coordinator(store, rank):
     return StoreCoordinator(store, MEMBERS, rank, 600, "")
 
 
-def _plan_with_zshard(state):
+def _plan_with_zshard(state, path):
     """Returns what a save needs in order to start writing, and the time that it took."""
-    store, save_id, planned = dist.HashStore(), new_save_id(), {}
-    # On one mesh, every rank sends the same outline.
-    outline = LocalPlan(capture(state, Selection(), _team(store, 1)), MEMBERS).text
-    for team in (_team(store, rank) for rank in MEMBERS[1:]):
-        team.gather([outline, []])
-        team._round += 1  # the broadcast between the two gathers
-        team.gather([])
+    store, planned = dist.HashStore(), {}
+    # On one mesh, every rank sends the same local plan.
+    local_plan = LocalPlanner(capture(state, Selection(), _coordinator(store, 1)), MEMBERS).plan([])
+    for coordinator in (_coordinator(store, rank) for rank in MEMBERS[1:]):
+        coordinator.gather(local_plan)
+        coordinator._round += 1  # the broadcast between the two gathers
+        coordinator.gather(Fingerprints([]))
 
     def plan():
-        team = _team(store, 0)
-        tree = capture(state, Selection(), team)
-        mine = LocalPlan(tree, MEMBERS)
-        plan = agree(team, mine, [], save_id, None)
-        orders = GlobalPlan(
-            *team.broadcast(GlobalPlan.of(plan, save_id, "", "", Options(layout="packed")))
+        coordinator = _coordinator(store, 0)
+        tree = capture(state, Selection(), coordinator)
+        local = LocalPlanner(tree, MEMBERS)
+        manifest = ManifestBuilder(
+            world_size=RANKS, packed=True, compression=None, attrs=encode_attrs(None)
         )
-        RankWriter(orders, mine.find, 0, 0)
-        planned.update(plan=plan, orders=orders, outline=mine, tree=tree)
+        assignments = agree(coordinator, local, []).plan(manifest)
+        output = Output(locate(path), manifest, overwrite=False, on_cluster=False)
+        plan = coordinator.broadcast(GlobalPlan, global_plan(output, assignments))
+        RankWriter(plan, local.find, 0, 0)
+        planned.update(output=output, plan=plan, local=local, tree=tree)
 
     return planned, seconds(plan)
 
 
-def _write_as_every_rank(path, plan, orders, outline, tree):
-    output = Output(
-        locate(path), orders.save_id, plan.catalog, Options(layout="packed"), on_cluster=False
-    )
+def _write_as_every_rank(output, plan, local, tree):
     packs = []
     for rank in MEMBERS:
-        for held in tree["model"].values():
-            (piece,) = held.pieces
-            held.pieces = [piece._replace(box=piece.box.along(0, rank, 1))]
-        own = LocalPlan(
-            capture({"rng": _generators(rank)}, Selection(), _team(None, rank)), MEMBERS
+        for shards in tree["model"].values():
+            (piece,) = shards.pieces
+            shards.pieces = [piece._replace(box=piece.box.along(0, rank, 1))]
+        own = LocalPlanner(
+            capture({"rng": _generators(rank)}, Selection(), _coordinator(None, rank)), MEMBERS
         )
-        share = RankWriter(
-            orders, lambda node, own=own: own.find(node) or outline.find(node), rank, rank
+        writer = RankWriter(
+            plan, lambda node, own=own: own.find(node) or local.find(node), rank, rank
         )
-        packs += share.write(output.destination, ignore)
-    output.commit(values.encode(plan.tree), encode_attrs(None), RANKS, packs, True)
+        packs += writer.write(output.destination, ignore).packs
+    output.commit(packs)
 
 
 def _plan_with_dcp(state, folder):
@@ -146,8 +146,8 @@ def _as_rank(rank, function, *args):
 
 
 def _save(state, folder):
-    planned, ours = _plan_with_zshard({**state, "rng": _generators(0)})
-    _write_as_every_rank(f"{folder}/zshard", **planned)
+    planned, ours = _plan_with_zshard({**state, "rng": _generators(0)}, f"{folder}/zshard")
+    _write_as_every_rank(**planned)
     return {"zshard": ours, "DCP": _plan_with_dcp(state, f"{folder}/dcp")}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from zshard.spec.values import Json
+from zshard.coordination.messages import M
 
 
 class Coordinator:
@@ -20,12 +20,13 @@ class Coordinator:
     def size(self) -> int:
         return len(self.members)
 
-    def gather(self, message: Json) -> list[Json]:
+    def gather(self, message: M) -> list[M]:
         """Every rank's message on rank 0, and nothing on the others. Equal ones are one object."""
         return [message]
 
-    def broadcast(self, message: Json) -> Json:
-        """Rank 0's message."""
+    def broadcast(self, kind: type[M], message: M | None) -> M:
+        """Rank 0's message. What the others pass is ignored."""
+        assert message is not None
         return message
 
     def arrive(self) -> None:
@@ -34,7 +35,7 @@ class Coordinator:
     def wait_for_arrivals(self) -> None:
         """Wait until every rank has said so. Not every rank need call this."""
 
-    def pulse(self) -> None:
+    def heartbeat(self) -> None:
         """Tell the others that this rank makes progress. Raises if one of them has failed."""
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""A team of several ranks, which talk through the process group's key-value store.
+"""The coordinator of several ranks, which talk through the process group's key-value store.
 
 They never use its collectives. So a save needs no GPU and no gloo group, can run beside training,
 and can wait for as long as anyone makes progress.
@@ -7,31 +7,42 @@ and can wait for as long as anyone makes progress.
 from __future__ import annotations
 
 import hashlib
-import json
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import NamedTuple
 
 from zshard import errors
+from zshard.coordination import messages
 from zshard.coordination.coordinator import Coordinator
+from zshard.coordination.key_value_store import KeyValueStore
+from zshard.coordination.messages import M
 from zshard.errors import (
     RankTimeoutError,
     StorageError,
     ZshardError,
     listing,
 )
-from zshard.spec.values import Json
 
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MB
-_PULSE_SECONDS = 0.25
+_HEARTBEAT_SECONDS = 0.25
 _PARTING_SECONDS = 5.0
+
+
+class Failure(NamedTuple):
+    """The first error of a save, which every other rank then raises too."""
+
+    rank: int  # global
+    kind: str  # the name of a class in zshard.errors
+    message: str
+    label: str  # of the call that failed
 
 
 @contextmanager
 def in_contact() -> Iterator[None]:
+    """Report the loss of the key-value store as the loss of a rank."""
     try:
         yield
     except RuntimeError as error:
@@ -42,41 +53,42 @@ def in_contact() -> Iterator[None]:
 
 class StoreCoordinator(Coordinator):
     def __init__(
-        self, store: Any, members: list[int], rank: int, timeout: float, label: str
+        self, store: KeyValueStore, members: list[int], rank: int, timeout: float, label: str
     ) -> None:
         super().__init__(members)
         self.rank = rank
         self._store, self._timeout = store, timeout
         self._label = hashlib.sha256(label.encode(errors="replace")).hexdigest()
         self._round = 0
-        self._last_pulse = time.monotonic()
-        self._used = ["pulse", "left", "all left", "arrived", "all arrived"]
+        self._last_heartbeat = time.monotonic()
+        self._used = ["heartbeat", "left", "all left", "arrived", "all arrived"]
 
-    def gather(self, message: Json) -> list[Json]:
+    def gather(self, message: M) -> list[M]:
         self._round += 1
         keys = [f"{self._round}/{rank}" for rank in range(self.size)]
         count, complete = f"{self._round}/count", f"{self._round}/complete"
         with in_contact():
             self._send(keys[self.rank], message)
-            self._store.add("pulse", 1)
+            self._store.add("heartbeat", 1)
             if self._store.add(count, 1) == self.size:
                 self._store.set(complete, b"1")
             if self.rank:
                 return []
             self._wait(complete, lambda: self._absent(keys))
             self._used += [count, complete]
-            return self._receive(keys)
+            return self._receive(type(message), keys)
 
-    def broadcast(self, message: Json) -> Json:
+    def broadcast(self, kind: type[M], message: M | None) -> M:
         gathered = [f"{self._round}/{rank}" for rank in range(self.size)]
         self._round += 1
         key = f"{self._round}/broadcast"
         with in_contact():
             if self.rank == 0:
+                assert message is not None
                 self._send(key, message)
                 return message
             self._wait(key, lambda: self._absent(gathered) or [0])
-            return self._receive([key])[0]
+            return self._receive(kind, [key])[0]
 
     def arrive(self) -> None:
         with in_contact():
@@ -92,31 +104,31 @@ class StoreCoordinator(Coordinator):
     def _absent(self, keys: list[str]) -> list[int]:
         return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
 
-    def _send(self, key: str, message: Json) -> None:
-        data = zlib.compress(json.dumps(message).encode(), 1)
+    def _send(self, key: str, message: tuple[object, ...]) -> None:
+        data = zlib.compress(messages.encode(message).encode(), 1)
         parts = [data[at : at + _PART_BYTES] for at in range(0, len(data), _PART_BYTES)]
         for index, part in enumerate(parts[1:], 1):
             self._store.set(f"{key}+{index}", part)
         self._store.set(key, len(parts).to_bytes(4, "little") + parts[0])
         self._used += [key, *(f"{key}+{index}" for index in range(1, len(parts)))]
 
-    def _receive(self, keys: list[str]) -> list[Json]:
-        decoded: dict[bytes, Json] = {}
-        messages = []
+    def _receive(self, kind: type[M], keys: list[str]) -> list[M]:
+        decoded: dict[bytes, M] = {}
+        received = []
         for key, first in zip(keys, self._store.multi_get(keys), strict=True):
             rest = [f"{key}+{index}" for index in range(1, int.from_bytes(first[:4], "little"))]
             data = b"".join([first[4:], *map(self._store.get, rest)])
             if data not in decoded:
-                decoded[data] = json.loads(zlib.decompress(data))
-            messages.append(decoded[data])
+                decoded[data] = messages.decode(kind, zlib.decompress(data))
+            received.append(decoded[data])
             self._used += [key, *rest]
-        return messages
+        return received
 
     def _wait(self, key: str, absent: Callable[[], list[int]]) -> None:
         # Poll, since a blocking wait would hold the store's connection against other threads.
-        delay, longest = 0.0002, min(0.002 + self.size / 5000, _PULSE_SECONDS)
+        delay, longest = 0.0002, min(0.002 + self.size / 5000, _HEARTBEAT_SECONDS)
         looked = changed = time.monotonic()
-        pulses = None
+        heartbeats = None
         while not self._store.check([key]):
             time.sleep(delay)
             delay = min(delay * 1.5, longest)
@@ -124,7 +136,7 @@ class StoreCoordinator(Coordinator):
                 continue
             looked = now
             self._raise_any_failure()
-            if pulses != (pulses := self._store.add("pulse", 0)):
+            if heartbeats != (heartbeats := self._store.add("heartbeat", 0)):
                 changed = now
             elif now - changed > self._timeout:
                 missing = [self.members[rank] for rank in absent()]
@@ -136,21 +148,24 @@ class StoreCoordinator(Coordinator):
 
     def is_for_an_abandoned_save(self) -> bool:
         """Whether others timed out on a call that this rank never made, and have moved on."""
-        if not self._store.check(["failure"]):
+        if (failure := self._failure()) is None:
             return False
-        _, kind, _, label = json.loads(self._store.get("failure"))
-        return bool(kind == RankTimeoutError.__name__ and label != self._label)
+        return failure.kind == RankTimeoutError.__name__ and failure.label != self._label
+
+    def _failure(self) -> Failure | None:
+        if not self._store.check(["failure"]):
+            return None
+        return messages.decode(Failure, self._store.get("failure"))
 
     def _raise_any_failure(self) -> None:
-        if self._store.check(["failure"]):
-            rank, kind, message, _ = json.loads(self._store.get("failure"))
-            raise getattr(errors, kind)(f"rank {rank} failed: {message}")
+        if (failure := self._failure()) is not None:
+            raise getattr(errors, failure.kind)(f"rank {failure.rank} failed: {failure.message}")
 
-    def pulse(self) -> None:
-        if (now := time.monotonic()) - self._last_pulse >= _PULSE_SECONDS:
-            self._last_pulse = now
+    def heartbeat(self) -> None:
+        if (now := time.monotonic()) - self._last_heartbeat >= _HEARTBEAT_SECONDS:
+            self._last_heartbeat = now
             with in_contact():
-                self._store.add("pulse", 1)
+                self._store.add("heartbeat", 1)
                 self._raise_any_failure()
 
     @contextmanager
@@ -159,11 +174,11 @@ class StoreCoordinator(Coordinator):
 
         def beat() -> None:
             with suppress(ZshardError):
-                while not done.wait(_PULSE_SECONDS):
-                    self.pulse()
+                while not done.wait(_HEARTBEAT_SECONDS):
+                    self.heartbeat()
 
         with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no threads while exiting
-            threading.Thread(target=beat, name="zshard-pulse", daemon=True).start()
+            threading.Thread(target=beat, name="zshard-heartbeat", daemon=True).start()
         try:
             yield
         finally:
@@ -176,8 +191,8 @@ class StoreCoordinator(Coordinator):
             kind = StorageError if isinstance(error, OSError) else ZshardError
             message = f"{type(error).__name__}: {error}"
         with suppress(RuntimeError):
-            first = [self.members[self.rank], kind.__name__, message[:10_000], self._label]
-            self._store.compare_set("failure", "", json.dumps(first))
+            failure = Failure(self.members[self.rank], kind.__name__, message[:10_000], self._label)
+            self._store.compare_set("failure", "", messages.encode(failure))
             return self._leave(min(_PARTING_SECONDS, self._timeout))
         return False
 

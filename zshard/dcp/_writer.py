@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import io
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
@@ -17,24 +17,42 @@ from zshard.coordination.coordinator import Coordinator
 from zshard.dcp._located import Located
 from zshard.engine.scheduler import ignore
 from zshard.errors import ShardingError, UnsupportedValueError
-from zshard.formats.native.output import Options, Output, encode_attrs, new_save_id
+from zshard.formats.native.output import Options, Output
 from zshard.geometry.box import Box
 from zshard.handlers import table
 from zshard.handlers.process_group import process_place
 from zshard.handlers.shards import LocalShards
-from zshard.saving.assign import Planner
+from zshard.saving.assign import GlobalPlanner
 from zshard.saving.capture import capture
-from zshard.saving.global_plan import GlobalPlan, packs_from_json, packs_to_json
-from zshard.saving.merge import Claim, Sidecar, Tensor
+from zshard.saving.global_plan import destination_of, global_plan
+from zshard.saving.merge import GlobalTensor, Holding, Sidecar
+from zshard.saving.messages import GlobalPlan, Written
 from zshard.saving.rank_writer import RankWriter
-from zshard.spec import dtypes, limits, manifest, values
+from zshard.spec import dtypes, values
+from zshard.spec.builder import ManifestBuilder, encode_attrs, fits_inline
 from zshard.spec.values import Encoded
 from zshard.storage.locate import Location, StorageOptions
 from zshard.tree import trees
 from zshard.tree.selection import Selection
 
-# DCP never tells a writer that its save failed, so the next save to that path cleans up.
-_unfinished: dict[str, tuple[Output, Any]] = {}
+# Rank 0's saves that have begun and not committed, by path. DCP never tells a writer that its
+# save failed, and the retry usually has a new writer. So the process keeps these, and the next
+# save to a path aborts the last, whose lock or lease would otherwise live as long as the process.
+_unfinished: dict[str, Output] = {}
+
+
+class _Request(NamedTuple):
+    """The `storage_data` of a rank's plan."""
+
+    plan: GlobalPlan
+    rank: int  # older versions of torch do not tell a writer its rank
+
+
+class _Reply(NamedTuple):
+    """The `storage_data` of a rank's result."""
+
+    written: Written
+    small_values: dict[int, Encoded]  # by sidecar number
 
 
 class Writer(Located, StorageWriter):
@@ -56,17 +74,15 @@ class Writer(Located, StorageWriter):
         super().__init__(path, storage_options)
         self._options = Options(overwrite, compression, layout)
         self._attrs = encode_attrs(attrs)
-        self._rank = 0
 
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+    def set_up_storage_writer(self, is_coordinator: bool, *args: object, **kwargs: object) -> None:
         if not kwargs.get("use_collectives", True) and len(process_place(None)[0]) > 1:
             raise UnsupportedValueError(
                 "zshard commits once for all ranks; drop use_collectives=False"
             )
-        self._rank = kwargs.get("rank", 0)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        if not plan.usable:
+        if not getattr(plan, "usable", True):  # torch 2.6 has no cached plans
             raise UnsupportedValueError(
                 "a cached plan would send this save to the last one's folder; "
                 "drop enable_plan_caching=True from the planner"
@@ -74,58 +90,50 @@ class Writer(Located, StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        save_id, url = new_save_id(), self._store.url
-        plan = Planner(_merge(plans), len(plans)).plan(save_id, self._options.compression)
-        if url in _unfinished:
-            _unfinished.pop(url)[0].abort()
-        output = Output(self._store, save_id, plan.catalog, self._options, on_cluster=False)
-        _unfinished[url] = output, plan.tree
-        orders = GlobalPlan.of(plan, save_id, output.ticket, url, self._options)
-        return [dataclasses.replace(each, storage_data=orders) for each in plans]
+        manifest = ManifestBuilder[GlobalTensor](
+            world_size=len(plans),
+            packed=self._options.packed,
+            compression=self._options.compression,
+            attrs=self._attrs,
+            text_keys=True,
+        )
+        assignments = GlobalPlanner(_merge(plans), len(plans)).plan(manifest)
+        if failed := _unfinished.pop(self._store.url, None):
+            failed.abort()
+        output = Output(self._store, manifest, overwrite=self._options.overwrite, on_cluster=False)
+        _unfinished[self._store.url] = output
+        plan = global_plan(output, assignments)
+        return [
+            dataclasses.replace(each, storage_data=_Request(plan, rank))
+            for rank, each in enumerate(plans)
+        ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        orders: GlobalPlan = plan.storage_data
+        request: _Request = plan.storage_data
         nodes = _resolve(plan, planner)
-        # Values were planned unseen, as large ones. The small ones go back, for the manifest.
-        small = {
-            number: nodes.pop(fqn).json
-            for number, (fqn, _) in enumerate(orders.asides)
-            if isinstance(nodes.get(fqn), Encoded)
-            and len(values.canonical(nodes[fqn].json)) <= limits.INLINE_VALUE_BYTES
-        }
-        share = RankWriter(orders, nodes.get, self._rank, self._rank)
-        packs = share.write(orders.destination(self._store), ignore)
-        aside = len(small) < sum(
-            fqn in nodes or n in small for n, (fqn, _) in enumerate(orders.asides)
-        )
+        # DCP's plans do not give a value's size, so all were planned as large. The small ones go
+        # back to rank 0, for the manifest.
+        small_values = {}
+        for sidecar in request.plan.assignments.sidecars:
+            node = nodes.get(sidecar.node_id) if sidecar.rank == request.rank else None
+            if isinstance(node, Encoded) and fits_inline(values.canonical(node.json)):
+                small_values[sidecar.number] = node
+                del nodes[sidecar.node_id]
+        writer = RankWriter(request.plan, nodes.get, request.rank, request.rank)
+        written = writer.write(destination_of(request.plan, self._store), ignore)
         done: Future[list[WriteResult]] = Future()
-        done.set_result(
-            [WriteResult(MetadataIndex(""), share.nbytes, (packs_to_json(packs), small, aside))]
-        )
+        reply = _Reply(written, small_values)
+        done.set_result([WriteResult(MetadataIndex(""), writer.nbytes, reply)])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        output, tree = _unfinished.pop(self._store.url)
-        packs, smalls, asides = zip(*(result.storage_data for (result,) in results), strict=True)
-        inline = {
-            values.canonical(manifest.large_value_node(number, rank).json): Encoded(value)
-            for rank, small in enumerate(smalls)
-            for number, value in small.items()
-        }
-
-        def filled(_: trees.Path, leaf: Any) -> Any:
-            return inline.get(values.canonical(leaf.json), leaf)
-
+        output = _unfinished.pop(self._store.url)
+        replies: list[_Reply] = [result.storage_data for (result,) in results]
         try:
-            encoded = values.encode(trees.map_leaves(filled, tree))
-            output.commit(
-                encoded,
-                self._attrs,
-                len(results),
-                list(packs_from_json(list(packs))),
-                any(asides),
-                text_keys=True,
-            )
+            for reply in replies:
+                for number, value in reply.small_values.items():
+                    output.manifest.inline(number, value)
+            output.commit([pack for reply in replies for pack in reply.written.packs])
         except BaseException:
             output.abort()
             raise
@@ -136,10 +144,10 @@ def _box(item: WriteItem) -> Box:
     return Box(tuple(item.tensor_data.chunk.offsets), tuple(item.tensor_data.chunk.sizes))
 
 
-def _merge(plans: list[SavePlan]) -> Any:
+def _merge(plans: list[SavePlan]) -> object:
     """The tree that DCP's flat keys stand for, as zshard's planner takes it."""
     paths = {fqn: path for plan in plans for fqn, path in (plan.planner_data or {}).items()}
-    nodes: dict[str, Any] = {}
+    nodes: dict[str, GlobalTensor | Sidecar] = {}
     for rank, plan in enumerate(plans):
         for item in plan.items:
             fqn, data = item.index.fqn, item.tensor_data
@@ -147,16 +155,18 @@ def _merge(plans: list[SavePlan]) -> Any:
                 nodes[fqn] = Sidecar(fqn, (rank,), shared=True)
                 continue
             dtype = dtypes.named(str(data.properties.dtype).removeprefix("torch."))
-            claim = Claim(
+            holding = Holding(
                 (rank,), tuple(data.size), dtype, "torch", trusted=True, boxes=(_box(item),)
             )
-            nodes.setdefault(fqn, Tensor(fqn, [])).claims.append(claim)
+            tensor = nodes.setdefault(fqn, GlobalTensor(fqn, []))
+            assert isinstance(tensor, GlobalTensor)
+            tensor.holdings.append(holding)
     ordered = {fqn: paths.get(fqn, (fqn,)) for fqn in (*paths, *nodes) if fqn in nodes}
     return trees.nest((trees.with_indices(path), nodes[fqn]) for fqn, path in ordered.items())
 
 
-def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
-    nodes: dict[str, Any] = {}
+def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, object]:
+    nodes: dict[str, object] = {}
     for item in plan.items:
         fqn, data = item.index.fqn, planner.resolve_data(item)
         if isinstance(data, io.BytesIO):
@@ -172,6 +182,7 @@ def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
             )
         assert item.tensor_data is not None
         shape = tuple(item.tensor_data.size)
-        held = nodes.setdefault(fqn, LocalShards(shape, local.dtype, "torch", [], fqn))
-        held.pieces += [piece._replace(box=box) for piece in local.pieces]
+        shards = nodes.setdefault(fqn, LocalShards(shape, local.dtype, "torch", [], fqn))
+        assert isinstance(shards, LocalShards)
+        shards.pieces += [piece._replace(box=box) for piece in local.pieces]
     return nodes

@@ -8,7 +8,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from zshard.engine.array import Array, arrays_in
 from zshard.engine.planner import ArraySource
@@ -36,7 +36,11 @@ from zshard.storage.store import TEMPORARY, Store
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# Not dask.utils.parse_bytes, which would take "" for one byte and "GB" for a gigabyte.
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _EXTRA_FILE_BYTES = 1 << 30
 
@@ -47,11 +51,11 @@ def export(
     *,
     select: Select = None,
     rename: Rename = None,
-    dtype: Any = None,
+    dtype: object = None,
     files: Iterable[Location] = (),
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
-    client: Any = None,
+    client: Client | None = None,
     storage_options: StorageOptions = None,
     dst_storage_options: StorageOptions = None,
     progress: Progress = None,
@@ -133,7 +137,7 @@ def _owner(index: bytes, where: str) -> Owns | None:
         return None
 
 
-def _parse_size(size: Any) -> int:
+def _parse_size(size: int | str) -> int:
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         power = " kmgt".index((match[2] or " ").lower())
         size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from zshard.browse.checkpoint import Checkpoint
 from zshard.engine.array import Array
@@ -16,22 +16,29 @@ from zshard.formats.detect import open_contents
 from zshard.formats.native.output import (
     Options,
     Output,
-    encode_attrs,
-    new_save_id,
     write_rank_documents,
     write_work,
 )
 from zshard.formats.native.writer import ChunkWrite
 from zshard.geometry.grid import Grid
 from zshard.geometry.sharding import Sharding
-from zshard.spec import dtypes, limits, manifest, values
+from zshard.spec import dtypes, values
+from zshard.spec.builder import (
+    ManifestBuilder,
+    RankDocumentBuilder,
+    SidecarNode,
+    encode_attrs,
+    fits_inline,
+)
 from zshard.spec.dtypes import DType
-from zshard.spec.manifest import Catalog
-from zshard.spec.values import Encoded, Json
+from zshard.spec.values import Encoded
 from zshard.storage.locate import Location, StorageOptions, locate, locate_second
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
 from zshard.tree.trees import Path
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _LEAST_PACK_BYTES = 64 << 20
 _LEAST_PACKS = 8  # so that a checkpoint for few ranks is still written in parallel
@@ -44,11 +51,11 @@ def reshard(
     *,
     select: Select = None,
     rename: Rename = None,
-    dtype: Any = None,
+    dtype: object = None,
     compression: str | None = None,
     layout: str = "plain",
     overwrite: bool = False,
-    client: Any = None,
+    client: Client | None = None,
     storage_options: StorageOptions = None,
     dst_storage_options: StorageOptions = None,
     progress: Progress = None,
@@ -77,8 +84,16 @@ def reshard(
     target = locate_second(dst, dst_storage_options, storage_options)
     contents = open_contents(locate(path, storage_options))
     stored = contents.view(Selection(select, rename))
-    copy = _Copy(stored, sharding, cast_to, compression)
-    attrs, total = encode_attrs(contents.attrs), sum(chunk.nbytes for chunk in copy.chunks)
+    manifest = ManifestBuilder[_Rechunked](
+        world_size=contents.world_size,
+        packed=options.packed,
+        compression=compression,
+        attrs=encode_attrs(contents.attrs),
+        text_keys=contents.text_keys,
+    )
+    copy = _Copy(manifest, stored, sharding, cast_to)
+    chunks = copy.chunks()
+    total = sum(chunk.nbytes for chunk in chunks)
     task_bytes = min(target.task_bytes, contents.store.task_bytes)
     if options.packed:
         writers = max(
@@ -86,47 +101,61 @@ def reshard(
         )
         task_bytes = max(total // writers, _LEAST_PACK_BYTES)
 
-    output = Output(target, copy.save_id, copy.catalog, options, on_cluster=client is not None)
+    output = Output(target, manifest, overwrite=overwrite, on_cluster=client is not None)
     try:
-        jobs = write_work(output.destination, copy.chunks, task_bytes)
+        jobs = write_work(output.destination, chunks, task_bytes)
         with reporting(progress, "reshard", total) as advance:
             written = run(
                 "reshard", jobs, threads=target.write_threads, client=client, advance=advance
             )
         packs = [pack for job in written for pack in job]
-        documents = [(copy.own[rank], stored) for rank, stored in copy.aside.items()]
-        write_rank_documents(output.destination, documents, packs)
-        output.commit(
-            copy.tree, attrs, contents.world_size, packs, bool(documents), contents.text_keys
-        )
+        write_rank_documents(output.destination, copy.documents.values(), packs)
+        output.commit(packs)
     except BaseException:
         output.abort(writers_stopped=client is None)
         raise
     return Checkpoint(open_contents(target))
 
 
+class _Rechunked(NamedTuple):
+    """Tied names stay tied in the copy only if they get the same grid."""
+
+    array: Array
+    grid: Grid
+
+
+_Builder = ManifestBuilder[_Rechunked] | RankDocumentBuilder[_Rechunked]
+
+
 class _Copy:
-    """The new checkpoint's tree and records, and the chunk writes that fill it."""
+    """Fills the new checkpoint's manifest and rank documents from the stored tree."""
 
     def __init__(
-        self, stored: Any, sharding: Sharding | None, dtype: DType | None, compression: str | None
+        self,
+        manifest: ManifestBuilder[_Rechunked],
+        stored: object,
+        sharding: Sharding | None,
+        dtype: DType | None,
     ) -> None:
-        self.save_id = new_save_id()
-        self.catalog = Catalog(self.save_id)
-        self.own: dict[int, Catalog] = {}
-        self.aside: dict[int, dict[int, Json]] = defaultdict(dict)
-        self.chunks: list[ChunkWrite] = []
+        self.documents: dict[int, RankDocumentBuilder[_Rechunked]] = {}
+        self._manifest, self._dtype = manifest, dtype
         self._sharded = None if sharding is None else ShardedTree(stored, sharding)
-        self._dtype, self._compression = dtype, compression
-        self._numbers: dict[tuple[int, Array, Grid], int] = {}
-        self._values = 0
-        self.tree = values.encode(self._node(stored, ()))
+        manifest.tree = self._node(stored, ())
 
-    def _node(self, node: Any, path: Path) -> Any:
+    def chunks(self) -> list[ChunkWrite]:
+        builders: list[_Builder] = [self._manifest, *self.documents.values()]
+        chunks = []
+        for builder in builders:
+            for (array, grid), entry in builder.arrays().items():
+                source = ArraySource(array, entry.spec.dtype)
+                chunks += [ChunkWrite(entry, position, source) for position in grid.positions()]
+        return chunks
+
+    def _node(self, node: object, path: Path) -> object:
         if isinstance(node, Array):
-            return self._array(self.catalog, path, node, self._grid(path, node))
+            return self._array(self._manifest, path, node, self._grid(path, node))
         if type(node) is RankValues:
-            return manifest.per_rank_node(self._put_aside(path, node), node)
+            return self._sidecar(self._manifest.per_rank(node), path, node)
         members = trees.children(node)
         if members and (
             not path or trees.holds(node, lambda leaf: isinstance(leaf, Array | RankValues))
@@ -135,34 +164,32 @@ class _Copy:
                 node, [(key, self._node(member, (*path, key))) for key, member in members]
             )
         encoded = values.encode(node, path)
-        if len(values.canonical(encoded)) <= limits.INLINE_VALUE_BYTES:
+        if fits_inline(values.canonical(encoded)):
             return Encoded(encoded)
-        return manifest.large_value_node(self._put_aside(path, {0: node}), 0)
+        return self._sidecar(self._manifest.large_value(0), path, {0: Encoded(encoded)})
 
     def _grid(self, path: Path, array: Array) -> Grid:
         if self._sharded is None:
             return array.grid
         return self._sharded.assignment.layouts[self._sharded.names[path]].grid(array.shape)
 
-    def _put_aside(self, path: Path, by_rank: Any) -> int:
+    def _sidecar(self, node: SidecarNode, path: Path, by_rank: Mapping[int, object]) -> SidecarNode:
+        save_id, compression = self._manifest.save_id, self._manifest.compression
         for rank, value in by_rank.items():
-            catalog = self.own.setdefault(rank, Catalog(self.save_id, rank + 1))
+            if rank not in self.documents:
+                self.documents[rank] = RankDocumentBuilder(save_id, rank, compression)
+            document = self.documents[rank]
+            document.add_value(node.number, self._for_document(document, path, value))
+        return node
 
-            def own(below: Path, leaf: Any, catalog: Catalog = catalog) -> Any:
-                if not isinstance(leaf, Array):
-                    return leaf
-                return self._array(catalog, (*path, *below), leaf, leaf.grid)
+    def _for_document(self, document: _Builder, path: Path, value: object) -> object:
+        def replaced(below: Path, leaf: object) -> object:
+            if not isinstance(leaf, Array):
+                return leaf
+            return self._array(document, (*path, *below), leaf, leaf.grid)
 
-            self.aside[rank][self._values] = values.encode(trees.map_leaves(own, value))
-        self._values += 1
-        return self._values - 1
+        return trees.map_leaves(replaced, value)
 
-    def _array(self, catalog: Catalog, path: Path, array: Array, grid: Grid) -> Encoded:
-        if (key := (catalog.scope, array, grid)) not in self._numbers:
-            dtype = dtypes.after_option(array.dtype, self._dtype)
-            number = self._numbers[key] = catalog.add(
-                path, dtype, grid, array.framework, self._compression
-            )
-            entry, source = catalog.entries[number], ArraySource(array, dtype)
-            self.chunks += [ChunkWrite(entry, position, source) for position in grid.positions()]
-        return manifest.array_node(self._numbers[key])
+    def _array(self, builder: _Builder, path: Path, array: Array, grid: Grid) -> Encoded:
+        dtype = dtypes.after_option(array.dtype, self._dtype)
+        return builder.array(_Rechunked(array, grid), path, dtype, grid, array.framework)

@@ -19,9 +19,9 @@ from zshard.errors import (
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.geometry.sharding import is_count
 from zshard.loading.load import load_sharded
-from zshard.saving.background import background
-from zshard.saving.protocol import Save
-from zshard.saving.save import Keywords, prepare, save_sharded, save_sharded_async, start
+from zshard.saving.request import Keywords, SaveRequest
+from zshard.saving.save import save_sharded, save_sharded_async
+from zshard.saving.saver import saver
 from zshard.spec import keys, limits
 from zshard.spec.manifest import Manifest, is_bare_zarr
 from zshard.storage.commit.janitor import Janitor
@@ -80,25 +80,23 @@ class CheckpointManager:
         """The highest committed step, or None."""
         return next(filter(self._is_committed, reversed(self._folders())), None)
 
-    def save(self, step: int, state: Any, **options: Any) -> None:
+    def save(self, step: int, state: object, **options: object) -> None:
         """Save a step as `save_sharded` does, with its options, and then delete old steps."""
-        with background.turn():
-            self._prepare(step, state, False, options).run()
+        saver.save(self._request(step, state, self._keywords("save", save_sharded, options)))
 
-    def save_async(self, step: int, state: Any, **options: Any) -> Future[None]:
+    def save_async(self, step: int, state: object, **options: object) -> Future[None]:
         """Like `save`, but in the background, as `save_sharded_async`."""
-        with background.turn():
-            return start(self._prepare(step, state, True, options))
+        keywords = self._keywords("save", save_sharded_async, options)
+        return saver.save_async(self._request(step, state, keywords))
 
     def wait(self) -> None:
         """Wait for the background save, and raise its failure if nobody has seen it."""
-        with background.turn():
-            background.wait()
+        saver.wait()
 
     def load(self, state: Any = None, *, step: int | None = None, **options: Any) -> Any:
         """Load a step, by default the latest, as `load_sharded` does, with its options."""
         keywords = self._keywords("load", load_sharded, options)
-        background.settle()
+        saver.settle()
         if step is None and (step := self.latest()) is None:
             raise CheckpointNotFoundError(
                 f"no step has been saved in {self._store.where()}; check latest() before loading"
@@ -106,7 +104,7 @@ class CheckpointManager:
         return load_sharded(self.path(step), state, **keywords)
 
     def _keywords(
-        self, verb: str, function: Callable[..., Any], options: dict[str, Any]
+        self, verb: str, function: Callable[..., object], options: dict[str, object]
     ) -> dict[str, Any]:
         defaults = function.__kwdefaults__ or {}
         known = defaults.keys() - {"storage_options"}
@@ -117,14 +115,12 @@ class CheckpointManager:
             )
         return defaults | options | {"storage_options": self._storage_options}
 
-    def _prepare(self, step: int, state: Any, snapshot: bool, options: dict[str, Any]) -> Save:
-        keywords = self._keywords("save", save_sharded_async if snapshot else save_sharded, options)
-        return prepare(
+    def _request(self, step: int, state: object, keywords: dict[str, object]) -> SaveRequest:
+        return SaveRequest(
             f"{self._store.url}/{step}",
             state,
             Keywords.among(keywords),
-            snapshot=snapshot,
-            check=partial(self.path, step),  # inside the save, so that every rank hears of it
+            check=partial(self.path, step),  # so that a bad step fails on every rank
             after_commit=lambda: self._tidy(int(step)),
         )
 
@@ -150,7 +146,7 @@ class CheckpointManager:
         return False
 
     def _tidy(self, saved: int) -> None:
-        """Runs on the first rank, after a commit that a failure here must not seem to undo."""
+        """Runs on rank 0. The step is already committed, so a failure here is only a warning."""
         with _only_warning(f"step {saved} is saved, but cleaning up after it failed"):
             folders = self._folders()
             known = self._committed & set(folders) | {saved}

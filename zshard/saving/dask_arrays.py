@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,9 +17,16 @@ from zshard.geometry.grid import Grid
 from zshard.handlers.shards import BufferPiece
 from zshard.spec.manifest import ArrayEntry
 
+if TYPE_CHECKING:
+    import dask.array
+    from distributed import Client
+
 
 def write_dask_arrays(
-    arrays: list[tuple[ArrayEntry, Any]], destination: Destination, advance: Advance, client: Any
+    arrays: list[tuple[ArrayEntry, dask.array.Array]],
+    destination: Destination,
+    advance: Advance,
+    client: Client | None,
 ) -> list[list[Packed]]:
     from dask.base import optimize
 
@@ -52,7 +59,7 @@ def _chunks(grid: Grid) -> tuple[Shape, ...]:
 
 
 def _write_block(
-    destination: Destination, entry: ArrayEntry, position: Shape, advance: Advance, block: Any
+    destination: Destination, entry: ArrayEntry, position: Shape, advance: Advance, block: object
 ) -> list[Packed]:
     box, dtype, data = entry.spec.grid.box(position), entry.spec.dtype, np.asarray(block)
     if data.shape != box.size or data.dtype.newbyteorder("=") != dtype.numpy.newbyteorder("="):

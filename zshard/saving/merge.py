@@ -1,33 +1,42 @@
-"""The one tree that the ranks' outlines make together.
+"""The one tree that the ranks' local plans make together.
 
-Ranks mostly send the same lines, so the coordinator parses each distinct line once, and its work
+Ranks mostly send the same descriptions, and rank 0 parses each distinct one once. So its work
 hardly grows with the number of ranks.
 """
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
-from zshard.geometry.layout import Cut, Layout
+from zshard.geometry.layout import Layout
 from zshard.handlers.shards import Mesh
-from zshard.saving.local_plan import ROOT, SEPARATOR, members_of_value
+from zshard.saving import descriptions
+from zshard.saving.descriptions import (
+    ROOT,
+    ContainerNode,
+    Description,
+    LargeValueNode,
+    PerRankNode,
+    TensorNode,
+    ValueNode,
+)
+from zshard.saving.messages import LocalPlan
 from zshard.spec import dtypes, values
 from zshard.spec.dtypes import DType
 from zshard.spec.manifest import Framework
-from zshard.spec.values import Encoded, Json, canonical
+from zshard.spec.values import Encoded
 from zshard.tree import trees
 
 Ranks = tuple[int, ...]
 
 
-class Claim(NamedTuple):
+class Holding(NamedTuple):
     """What some ranks hold of a tensor: all of it, their places on a mesh, or listed boxes."""
 
     ranks: Ranks
@@ -42,9 +51,13 @@ class Claim(NamedTuple):
 
 
 @dataclass(eq=False)
-class Tensor:
+class GlobalTensor:
     id: str
-    claims: list[Claim]
+    holdings: list[Holding]
+
+    @property
+    def ranks(self) -> Ranks:
+        return union([holding.ranks for holding in self.holdings])
 
 
 @dataclass(eq=False)
@@ -57,103 +70,93 @@ class Sidecar:
     disagreed: bool = False
 
 
-@lru_cache(maxsize=256)
-def _layout(text: str) -> Layout:
-    mesh, dims = json.loads(text)
-
-    def cut(axes: list[int], parts: Json) -> Cut:
-        return Cut(tuple(axes), parts if type(parts) is int else tuple(parts))
-
-    return Layout(tuple(mesh), tuple(tuple(cut(*each) for each in cuts) for cuts in dims))
-
-
-def merge(outlines: Sequence[str]) -> Any:
-    """One tree from every rank's outline. Its leaves are `Tensor`, `Sidecar` and `Encoded`."""
-    return _Merger(outlines).node(ROOT)
+def merge(plans: Sequence[LocalPlan]) -> object:
+    """One tree from every rank's plan. Its leaves are `GlobalTensor`, `Sidecar` and `Encoded`."""
+    return _Merger(plans).node(ROOT)
 
 
 class _Merger:
-    def __init__(self, outlines: Sequence[str]) -> None:
-        senders: dict[str, list[int]] = defaultdict(list)
-        for rank, text in enumerate(outlines):
-            senders[text].append(rank)
+    def __init__(self, plans: Sequence[LocalPlan]) -> None:
+        senders: dict[int, list[int]] = defaultdict(list)
+        for rank, plan in enumerate(plans):
+            senders[id(plan)].append(rank)  # `gather` gives equal messages as one object
         groups = list(senders.values())
-        holders: dict[str, list[int]] = defaultdict(list)
-        for group, text in enumerate(senders):
-            for line in text.split("\n"):
-                holders[line].append(group)
+        self._meshes: dict[str, Mesh] = {}
+        groups_with: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for group, ranks in enumerate(groups):
+            plan = plans[ranks[0]]
+            for described in plan.descriptions.items():
+                groups_with[described].append(group)
+            for mesh_id in plan.meshes.keys() - self._meshes.keys():
+                self._meshes[mesh_id] = Mesh(plan.meshes[mesh_id])
 
         @cache
         def ranks_of(members: tuple[int, ...]) -> Ranks:
             return tuple(sorted({rank for group in members for rank in groups[group]}))
 
-        self._entries: dict[str, dict[str, Ranks]] = defaultdict(dict)
+        self._decode = cache(descriptions.decode)
+        # For each node, its distinct descriptions and the ranks that sent each.
+        self._senders: dict[str, dict[str, Ranks]] = defaultdict(dict)
         self._children: dict[str, dict[str, None]] = defaultdict(dict)
-        self._meshes: dict[str, Mesh] = {}
-        self._claims: dict[Hashable, list[Claim]] = {}  # shared by tensors that are alike
-        for line, members in holders.items():
-            node_id, _, entry = line.partition("\t")
-            if node_id.startswith(ROOT):
-                self._add(node_id, entry, ranks_of(tuple(members)))
-            else:
-                self._meshes[node_id] = Mesh(tuple(json.loads(entry)))
+        self._holdings: dict[Hashable, list[Holding]] = {}  # shared by tensors that are alike
+        for (node_id, text), members in groups_with.items():
+            self._add(node_id, text, ranks_of(tuple(members)))
 
-    def _add(self, node_id: str, entry: str, ranks: Ranks) -> None:
-        self._children[node_id.rpartition(SEPARATOR)[0]][node_id] = None
-        known = self._entries[node_id].get(entry)
-        self._entries[node_id][entry] = ranks if known is None else union([known, ranks])
+    def _add(self, node_id: str, text: str, ranks: Ranks) -> None:
+        self._children[descriptions.parent_id(node_id)][node_id] = None
+        known = self._senders[node_id].get(text)
+        self._senders[node_id][text] = ranks if known is None else union([known, ranks])
 
-    def node(self, node_id: str) -> Any:
-        texts = tuple(self._entries[node_id].items())
-        if claims := self._claims.get(texts):
-            return Tensor(node_id, claims)
-        entries = [(json.loads(entry), ranks) for entry, ranks in texts]
-        kinds = {next(iter(entry)) for entry, _ in entries}
-        if kinds == {"tensor"}:
-            self._claims[texts] = [self._claim(entry["tensor"], ranks) for entry, ranks in entries]
-            return Tensor(node_id, self._claims[texts])
-        if kinds == {"value"} and len(entries) == 1:
-            return Encoded(entries[0][0]["value"])
-        if "container" in kinds and (merged := self._container(node_id, entries)) is not None:
-            return merged
-        shared = kinds == {"large"} and len(entries) == 1
-        ranks = union([ranks for _, ranks in entries])
-        return Sidecar(node_id, ranks, shared, disagreed=not shared and "own" not in kinds)
+    def node(self, node_id: str) -> object:
+        texts = tuple(self._senders[node_id].items())
+        if holdings := self._holdings.get(texts):
+            return GlobalTensor(node_id, holdings)
+        versions = [(self._decode(text), ranks) for text, ranks in texts]
+        tensors = [(each, ranks) for each, ranks in versions if isinstance(each, TensorNode)]
+        if len(tensors) == len(versions):
+            self._holdings[texts] = [self._holding(each, ranks) for each, ranks in tensors]
+            return GlobalTensor(node_id, self._holdings[texts])
+        (first, _), *others = versions
+        if not others and isinstance(first, ValueNode):
+            return Encoded(first.value)
+        if (container := self._container(node_id, versions)) is not None:
+            return container
+        shared = not others and isinstance(first, LargeValueNode)
+        declared = any(isinstance(each, PerRankNode) for each, _ in versions)
+        ranks = union([ranks for _, ranks in versions])
+        return Sidecar(node_id, ranks, shared, disagreed=not shared and not declared)
 
-    def _container(self, node_id: str, entries: list[tuple[Json, Ranks]]) -> Any:
-        containers = [entry["container"] for entry, _ in entries if "container" in entry]
-        others = [(entry, ranks) for entry, ranks in entries if "container" not in entry]
-        if len(entries) > 1 and any(length is not None for _, length in containers):
-            return None  # only dicts merge when they differ
-        plain = [members_of_value(node_id, entry.get("value")) for entry, _ in others]
-        if None in plain:
+    def _container(self, node_id: str, versions: list[tuple[Description, Ranks]]) -> object:
+        """The merged container, or None if these versions of a node do not make one."""
+        containers = [each for each, _ in versions if isinstance(each, ContainerNode)]
+        if not containers:
             return None
-        for members, (_, ranks) in zip(plain, others, strict=True):
-            for child_id, member in (members or {}).items():
-                self._add(child_id, canonical({"value": member}), ranks)
-        children = [(_last_key(child), self.node(child)) for child in self._children[node_id]]
-        return trees.rebuild(values.decode(containers[0][0]), children)
+        if len(versions) > 1 and any(each.length is not None for each in containers):
+            return None  # only dicts merge when they differ
+        plain_dicts = []
+        for each, ranks in versions:
+            if isinstance(each, ContainerNode):
+                continue
+            value = each.value if isinstance(each, ValueNode) else None
+            if (members := descriptions.members_of_value(node_id, value)) is None:
+                return None
+            plain_dicts.append((members, ranks))
+        for members, ranks in plain_dicts:
+            for child_id, member in members.items():
+                self._add(child_id, descriptions.encode(ValueNode(member)), ranks)
+        children = [(descriptions.key_of(c), self.node(c)) for c in self._children[node_id]]
+        return trees.rebuild(values.decode(containers[0].empty), children)
 
-    def _claim(self, entry: Json, ranks: Ranks) -> Claim:
-        shape, dtype, framework, trusted, tied_to, layout = entry
-        claim = Claim(
-            ranks, tuple(shape), dtype and dtypes.named(dtype), framework, trusted, tied_to or None
-        )
-        if "mesh" in layout:
-            return claim._replace(
-                on_mesh=(self._meshes[layout["mesh"]], _layout(json.dumps(layout["layout"])))
-            )
-        if "boxes" in layout:
-            return claim._replace(
-                boxes=tuple(Box(tuple(at), tuple(size)) for at, size in layout["boxes"])
-            )
-        return claim._replace(
-            whole=Grid.from_cuts(claim.shape, layout["starts"] or [()] * len(shape))
-        )
-
-
-def _last_key(node_id: str) -> Any:
-    return values.decode(json.loads(node_id.rpartition(SEPARATOR)[2]))
+    def _holding(self, node: TensorNode, ranks: Ranks) -> Holding:
+        dtype = None if node.dtype is None else dtypes.named(node.dtype)
+        holding = Holding(ranks, node.shape, dtype, node.framework, node.trusted, node.tied_to)
+        if node.on_mesh is not None:
+            mesh = self._meshes[node.on_mesh.mesh_id]
+            return holding._replace(on_mesh=(mesh, node.on_mesh.layout))
+        if node.boxes is not None:
+            return holding._replace(boxes=node.boxes)
+        cuts = node.chunk_starts or [()] * len(node.shape)
+        return holding._replace(whole=Grid.from_cuts(node.shape, cuts))
 
 
 def union(groups: Sequence[Ranks]) -> Ranks:

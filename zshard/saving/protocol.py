@@ -3,117 +3,135 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from zshard.coordination.coordinator import Coordinator
 from zshard.engine.progress import Progress, reporting
 from zshard.errors import listing, warn
-from zshard.formats.native.output import Options, Output, new_save_id
-from zshard.saving.assign import Planner, SavePlan
-from zshard.saving.background import background
+from zshard.formats.native.output import Options, Output
+from zshard.handlers.shards import LocalShards
+from zshard.saving.assign import GlobalPlanner
 from zshard.saving.fingerprint import Fingerprint, fingerprint
-from zshard.saving.global_plan import GlobalPlan, packs_from_json, packs_to_json
-from zshard.saving.local_plan import LocalPlan
-from zshard.saving.merge import merge
+from zshard.saving.global_plan import destination_of, global_plan
+from zshard.saving.local_plan import LocalPlanner
+from zshard.saving.merge import GlobalTensor, merge
+from zshard.saving.messages import Committed, Fingerprints, GlobalPlan, ToCompare, Written
 from zshard.saving.rank_writer import RankWriter
-from zshard.spec import values
+from zshard.spec.builder import ManifestBuilder
 from zshard.spec.values import Json
 from zshard.storage.store import Store
 from zshard.tree.selection import Selection
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 
 @dataclass
 class Save:
-    """One rank's side of one save. Rank 0 also coordinates, and its options are the ones used."""
+    """One rank's side of one save. Rank 0 also plans and commits, and its options are used."""
 
-    team: Coordinator
+    coordinator: Coordinator
     target: Store
-    tree: Any
-    unmatched: list[str]  # select= patterns that matched nothing here
+    tree: object
+    unmatched: list[str]  # select= patterns that matched nothing on this rank
     options: Options
     attrs: Json
-    client: Any
+    client: Client | None
     progress: Progress
+    around_progress: Callable[[], AbstractContextManager[None]]
     after_commit: Callable[[], None]
+    _output: Output | None = field(default=None, init=False)  # on rank 0, until the commit
 
     def run(self) -> None:
-        self._output: Output | None = None
         try:
-            self._run()
+            local = LocalPlanner(self.tree, self.coordinator.members)
+            self._commit(self._write(self._plan(local), local))
         except BaseException as error:
-            stopped = self.team.fail(error)
+            stopped = self.coordinator.fail(error)
             if self._output is not None:
                 self._output.abort(writers_stopped=stopped and self.client is None)
             raise
-        self.team.part()
+        self.coordinator.part()
 
-    def _run(self) -> None:
-        team, orders = self.team, None
-        outline = LocalPlan(self.tree, team.members)
-        save_id = new_save_id()
-        if plan := agree(team, outline, self.unmatched, save_id, self.options.compression):
-            with team.busy():
-                on_cluster = self.client is not None
-                self._output = Output(
-                    self.target, save_id, plan.catalog, self.options, on_cluster=on_cluster
+    def _plan(self, local: LocalPlanner) -> GlobalPlan:
+        coordinator, plan = self.coordinator, None
+        if planner := agree(coordinator, local, self.unmatched):
+            with coordinator.busy():
+                manifest = ManifestBuilder[GlobalTensor](
+                    world_size=coordinator.size,
+                    packed=self.options.packed,
+                    compression=self.options.compression,
+                    attrs=self.attrs,
                 )
-            orders = GlobalPlan.of(
-                plan, save_id, self._output.ticket, self.target.url, self.options
-            )
-        orders = GlobalPlan(*team.broadcast(orders))
-        if orders.disagreements:
+                assignments = planner.plan(manifest)
+                self._output = Output(
+                    self.target,
+                    manifest,
+                    overwrite=self.options.overwrite,
+                    on_cluster=self.client is not None,
+                )
+            plan = global_plan(self._output, assignments)
+        plan = coordinator.broadcast(GlobalPlan, plan)
+        if names := plan.assignments.disagreements:
             warn(
-                f"{listing(orders.disagreements)} differ between ranks, so each rank's copy is "
+                f"{listing(names)} differ between ranks, so each rank's copy is "
                 "kept. Say so with zshard.PerRank, or use zshard.Sharded if they are parts of "
                 "one tensor"
             )
-        share = RankWriter(orders, outline.find, team.rank, team.members[team.rank])
-        with reporting(team.rank == 0 and self.progress, "save", share.nbytes) as report:
+        return plan
+
+    def _write(self, plan: GlobalPlan, local: LocalPlanner) -> Written:
+        rank = self.coordinator.rank
+        writer = RankWriter(plan, local.find, rank, self.coordinator.members[rank])
+        with reporting(rank == 0 and self.progress, "save", writer.nbytes) as report:
 
             def advance(nbytes: int) -> None:
-                team.pulse()
-                with background.reporting():
+                self.coordinator.heartbeat()
+                with self.around_progress():
                     report(nbytes)
 
-            packs = share.write(orders.destination(self.target), advance, self.client)
-        replies = team.gather(packs_to_json(packs))
-        if plan and self._output:
-            with team.busy():
-                tree, packs = values.encode(plan.tree), list(packs_from_json(replies))
-                self._output.commit(tree, self.attrs, team.size, packs, bool(plan.asides))
+            return writer.write(destination_of(plan, self.target), advance, self.client)
+
+    def _commit(self, written: Written) -> None:
+        replies = self.coordinator.gather(written)
+        if self._output is not None:
+            with self.coordinator.busy():
+                self._output.commit([pack for reply in replies for pack in reply.packs])
                 self._output = None
                 self.after_commit()
-        team.broadcast(None)
+        self.coordinator.broadcast(Committed, Committed())
 
 
 def agree(
-    team: Coordinator,
-    outline: LocalPlan,
-    unmatched: list[str],
-    save_id: str,
-    compression: str | None,
-) -> SavePlan | None:
-    """Merge the ranks' outlines and compare their copies. Rank 0 gets the plan."""
+    coordinator: Coordinator, local: LocalPlanner, unmatched: list[str]
+) -> GlobalPlanner | None:
+    """Merge the ranks' local plans and compare their copies. Only rank 0 gets the planner."""
     planner = None
-    if reports := team.gather([outline.text, unmatched]):
-        with team.busy():
-            merged = merge([text for text, _ in reports])
-            nowhere = [
-                pattern for pattern in unmatched if all(pattern in other for _, other in reports)
-            ]
+    if plans := coordinator.gather(local.plan(unmatched)):
+        with coordinator.busy():
+            merged = merge(plans)
+            nowhere = [p for p in unmatched if all(p in plan.unmatched for plan in plans)]
             Selection.require_matches(nowhere, merged)
-            planner = Planner(merged, team.size)
-    prints: list[Fingerprint | None] = []
-    known: dict[Hashable, Fingerprint] = {}
-    for held in map(outline.find, team.broadcast(planner and planner.to_compare)):
-        if held is not None and held.memory not in known:
-            known[held.memory] = fingerprint(held)
-            team.pulse()
-        prints.append(held and known[held.memory])
-    replies = team.gather(prints)
-    if planner is None:
-        return None
-    with team.busy():
-        planner.compare(replies)
-        return planner.plan(save_id, compression)
+            planner = GlobalPlanner(merged, coordinator.size)
+    wanted = coordinator.broadcast(ToCompare, None if planner is None else planner.to_compare)
+    replies = coordinator.gather(_fingerprints(coordinator, local, wanted))
+    if planner is not None:
+        with coordinator.busy():
+            planner.compare(replies)
+    return planner
+
+
+def _fingerprints(coordinator: Coordinator, local: LocalPlanner, wanted: ToCompare) -> Fingerprints:
+    known: dict[Hashable, Fingerprint] = {}  # so that tied tensors are read once
+
+    def of(node: object) -> Fingerprint:
+        if not isinstance(node, LocalShards):
+            return ()
+        if node.memory not in known:
+            known[node.memory] = fingerprint(node)
+            coordinator.heartbeat()
+        return known[node.memory]
+
+    return Fingerprints([of(local.find(node_id)) for node_id in wanted.node_ids])

@@ -1,10 +1,10 @@
-"""One rank's share of a planned save: its chunks and its document."""
+"""One rank's part of a planned save: its chunks and its document."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from zshard.engine.array import Array
 from zshard.engine.planner import ArraySource
@@ -17,16 +17,20 @@ from zshard.geometry.layout import Layout
 from zshard.handlers.markers import PerRankTree
 from zshard.handlers.shards import LocalShards, Mesh
 from zshard.saving.dask_arrays import write_dask_arrays
-from zshard.saving.global_plan import GlobalPlan
-from zshard.saving.local_plan import path_of
-from zshard.spec import manifest, values
+from zshard.saving.descriptions import path_of
+from zshard.saving.messages import ArrayWriters, GlobalPlan, Written
 from zshard.spec.array_spec import ArraySpec
+from zshard.spec.builder import RankDocumentBuilder
 from zshard.spec.manifest import ArrayEntry, Catalog
-from zshard.spec.values import Json
 from zshard.tree import trees
 from zshard.tree.trees import Path, name_of
 
+if TYPE_CHECKING:
+    import dask.array
+    from distributed import Client
+
 _LEAST_PACK_BYTES = 32 << 20
+_PACKS_ON_A_CLUSTER = 8
 
 
 @lru_cache(maxsize=64)
@@ -41,47 +45,62 @@ def _positions(spec: ArraySpec, box: Box) -> list[Shape]:
 
 
 class RankWriter:
+    """`find` gives this rank's node for an id in the plan, or None."""
+
     def __init__(
-        self, orders: GlobalPlan, find: Callable[[str], Any], rank: int, global_rank: int
+        self, plan: GlobalPlan, find: Callable[[str], object], rank: int, global_rank: int
     ) -> None:
-        self._compression = orders.compression
-        self.chunks: list[ChunkWrite] = []
-        self._stored: list[ChunkWrite] = []
-        self._lazy: list[tuple[ArrayEntry, Any]] = []
-        self._own = Catalog(orders.save_id, rank + 1)
-        self._own_numbers: dict[Hashable, int] = {}
-        records = Catalog.from_json(orders.catalog, orders.save_id).entries
-        for entry, (node_id, writers) in zip(records, orders.arrays, strict=True):
-            if isinstance(held := find(node_id), LocalShards):
-                self._take(entry, held, partial(_writes, held, writers, rank, global_rank))
-        self._values = {
-            number: self._own_value(path_of(node_id), node)
-            for number, (node_id, writer) in enumerate(orders.asides)
-            if writer in (None, rank) and (node := find(node_id)) is not None
-        }
+        self._rank, self._global_rank = rank, global_rank
+        self._in_memory: list[ChunkWrite] = []
+        self._streamed: list[ChunkWrite] = []  # read from another checkpoint, a window at a time
+        self._dask_arrays: list[tuple[ArrayEntry, dask.array.Array]] = []
+
+        entries = Catalog.from_json(plan.catalog, plan.save_id).entries
+        for entry, writers in zip(entries, plan.assignments.arrays, strict=True):
+            if isinstance(shards := find(writers.node_id), LocalShards):
+                self._add(entry, shards, partial(self._is_writer, shards, writers))
+
+        self._document = RankDocumentBuilder[Hashable](plan.save_id, rank, plan.compression)
+        self._document_tensors: dict[Hashable, LocalShards] = {}
+        for sidecar in plan.assignments.sidecars:
+            if sidecar.rank in (None, rank) and (node := find(sidecar.node_id)) is not None:
+                tree = self._for_document(path_of(sidecar.node_id), node)
+                self._document.add_value(sidecar.number, tree)
+        for memory, entry in self._document.arrays().items():
+            self._add(entry, self._document_tensors[memory], lambda _: True)
 
     @property
     def nbytes(self) -> int:
-        chunks = self.chunks + self._stored
-        return sum(c.nbytes for c in chunks) + sum(r.spec.nbytes for r, _ in self._lazy)
+        in_chunks = sum(chunk.nbytes for chunk in self._in_memory + self._streamed)
+        return in_chunks + sum(entry.spec.nbytes for entry, _ in self._dask_arrays)
 
-    def _take(self, entry: ArrayEntry, held: LocalShards, writes: Callable[[Box], bool]) -> None:
-        if held.lazy is not None and entry.spec.grid.size and writes(Box.whole(held.shape)):
-            if isinstance(array := held.lazy.source, Array):
-                stored, grid = ArraySource(array, array.dtype), entry.spec.grid
-                self._stored += [ChunkWrite(entry, at, stored) for at in grid.positions()]
-            else:
-                self._lazy.append((entry, array))
-        for piece in held.pieces:
+    def _is_writer(self, shards: LocalShards, writers: ArrayWriters, box: Box) -> bool:
+        if writers.replica is not None:
+            assert shards.on_mesh is not None
+            return _replica_number(*shards.on_mesh, self._global_rank) == writers.replica
+        return all(w.rank == self._rank for w in writers.shared_boxes if w.offset == box.offset)
+
+    def _add(self, entry: ArrayEntry, shards: LocalShards, writes: Callable[[Box], bool]) -> None:
+        for piece in shards.pieces:
             if writes(piece.box):
                 source, positions = piece.source, _positions(entry.spec, piece.box)
-                self.chunks += [ChunkWrite(entry, position, source) for position in positions]
+                self._in_memory += [ChunkWrite(entry, at, source) for at in positions]
+        grid = entry.spec.grid
+        if shards.lazy is None or not grid.size or not writes(Box.whole(shards.shape)):
+            return
+        if isinstance(array := shards.lazy.source, Array):
+            stored = ArraySource(array, array.dtype)
+            self._streamed += [ChunkWrite(entry, at, stored) for at in grid.positions()]
+        else:
+            self._dask_arrays.append((entry, array))
 
-    def _own_value(self, base: Path, node: Any) -> Json:
-        def stored(path: Path, leaf: Any) -> Any:
-            path = (*base, *path)
+    def _for_document(self, base: Path, node: object) -> object:
+        """A subtree, with each of its tensors added to this rank's document."""
+
+        def replaced(below: Path, leaf: object) -> object:
+            path = (*base, *below)
             if isinstance(leaf, PerRankTree):
-                return values.Encoded(self._own_value(path, leaf.tree))
+                return self._for_document(path, leaf.tree)
             if not isinstance(leaf, LocalShards):
                 return leaf
             if not leaf.whole or leaf.dtype is None:
@@ -89,40 +108,37 @@ class RankWriter:
                     f"{name_of(path)!r} is sharded, but the ranks disagree about what "
                     f"{name_of(base)!r} is; give it the same type and length on every rank"
                 )
-            if leaf.memory not in self._own_numbers:
-                number = self._own.add(
-                    path, leaf.dtype, leaf.whole_grid, leaf.framework, self._compression
-                )
-                self._own_numbers[leaf.memory] = number
-                self._take(self._own.entries[number], leaf, lambda _: True)
-            return manifest.array_node(self._own_numbers[leaf.memory])
+            self._document_tensors.setdefault(leaf.memory, leaf)
+            grid = leaf.whole_grid
+            return self._document.array(leaf.memory, path, leaf.dtype, grid, leaf.framework)
 
-        return values.encode(trees.map_leaves(stored, node))
+        return trees.map_leaves(replaced, node)
 
-    def write(self, destination: Destination, advance: Advance, client: Any = None) -> list[Packed]:
-        store = destination.store
-        task_bytes = store.task_bytes
-        if destination.packed:
-            weight = sum(chunk.nbytes + ITEM_BYTES for chunk in self.chunks)
-            task_bytes = max(weight // store.streams + 1, _LEAST_PACK_BYTES)
-        jobs = write_work(destination, self.chunks, task_bytes)
-        packs = run("write", jobs, threads=store.write_threads, advance=advance)
-        if self._stored:
-            remote = destination._replace(may_repeat=client is not None)
-            jobs = write_work(remote, self._stored, max(task_bytes, store.task_bytes))
-            packs += run("write", jobs, threads=store.write_threads, client=client, advance=advance)
-        if self._lazy:
-            packs += write_dask_arrays(self._lazy, destination, advance, client)
+    def write(
+        self, destination: Destination, advance: Advance, client: Client | None = None
+    ) -> Written:
+        """With a client, its workers write the tensors that are not in this rank's memory."""
+        if client is None:
+            packs = _write(destination, self._in_memory + self._streamed, advance, None)
+        else:
+            packs = _write(destination, self._in_memory, advance, None)
+            packs += _write(destination._replace(may_repeat=True), self._streamed, advance, client)
+        if self._dask_arrays:
+            packs += write_dask_arrays(self._dask_arrays, destination, advance, client)
         written = [pack for job in packs for pack in job]
-        if self._values:
-            write_rank_documents(destination, [(self._own, self._values)], written)
-        return written
+        if self._document.values:
+            write_rank_documents(destination, [self._document], written)
+        return Written(written)
 
 
-def _writes(held: LocalShards, writers: Json, rank: int, global_rank: int, box: Box) -> bool:
-    if "replica" in writers:
-        assert held.on_mesh is not None
-        return bool(_replica_number(*held.on_mesh, global_rank) == writers["replica"])
-    return all(
-        writer == rank for offset, writer in writers["copies"] if tuple(offset) == box.offset
-    )
+def _write(
+    destination: Destination, chunks: list[ChunkWrite], advance: Advance, client: Client | None
+) -> list[list[Packed]]:
+    store = destination.store
+    task_bytes = store.task_bytes
+    if destination.packed:
+        packs = store.streams if client is None else _PACKS_ON_A_CLUSTER
+        weight = sum(chunk.nbytes + ITEM_BYTES for chunk in chunks)
+        task_bytes = max(weight // packs + 1, _LEAST_PACK_BYTES)
+    jobs = write_work(destination, chunks, task_bytes)
+    return run("write", jobs, threads=store.write_threads, client=client, advance=advance)

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from numbers import Real
-from typing import Any
 
 from zshard.coordination.coordinator import Coordinator
 from zshard.coordination.store_coordinator import StoreCoordinator, in_contact
@@ -11,8 +10,8 @@ from zshard.errors import UnsupportedValueError
 from zshard.handlers.process_group import process_place
 
 
-def assemble(label: str, group: Any, collective: bool, timeout: Any) -> Coordinator:
-    """The team for the next save. Its ranks must all call this, in the same order.
+def next_coordinator(label: str, group: object, collective: bool, timeout: object) -> Coordinator:
+    """The coordinator for the next save. Its ranks must all call this, in the same order.
 
     `label` tells this save from one that other ranks began earlier, and gave up.
     """
@@ -30,8 +29,8 @@ def assemble(label: str, group: Any, collective: bool, timeout: Any) -> Coordina
     with in_contact():
         while True:
             number = groups.key_value_store(prefix).add(f"saves/{rank}", 1)
-            team = StoreCoordinator(
+            coordinator = StoreCoordinator(
                 groups.key_value_store(f"{prefix}/{number}"), members, rank, float(seconds), label
             )
-            if not team.is_for_an_abandoned_save():
-                return team
+            if not coordinator.is_for_an_abandoned_save():
+                return coordinator

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,22 +20,26 @@ from zshard.storage.posix import cores_per_rank
 
 _ALIGNMENT = 64
 
-_Copy = tuple[Source, Box, NDArray]
+
+class _Copy(NamedTuple):
+    source: Source
+    box: Box
+    out: NDArray
 
 
-class Snapshots:
-    """Each takes the place of the last, in the same memory, since fresh pages are slow."""
+class Snapshot:
+    """Each `take` reuses the memory of the last, since fresh pages are slow to touch."""
 
     def __init__(self) -> None:
         self._memory: NDArray | None = None
 
-    def take(self, tree: Any) -> None:
+    def take(self, tree: object) -> None:
         """Copy every tensor of a captured tree to host memory, and point the tree at the copies."""
         views: dict[Hashable, list[LocalShards]] = {}
-        for held in held_in(tree):
-            if held.pieces:
-                views.setdefault(held.memory, []).append(held)
-        sizes = [_padded(held, piece) for held, *_ in views.values() for piece in held.pieces]
+        for shards in held_in(tree):
+            if shards.pieces:
+                views.setdefault(shards.memory, []).append(shards)
+        sizes = [_padded(shards, piece) for shards, *_ in views.values() for piece in shards.pieces]
         if self._memory is None or len(self._memory) < sum(sizes):
             self._memory = None  # freed first, so that there are never two
             self._memory = own_pages(sum(sizes))
@@ -48,23 +52,23 @@ class Snapshots:
                 out = np.ndarray(box.size, dtype.carrier, self._memory, next(starts))
                 copies += _windows(buffer, start, out)
                 pieces.append(BufferPiece(box, HostBuffer(out, dtype), (0,) * out.ndim))
-            for held in aliases:
-                held.pieces = pieces
-        batches = batched(copies, lambda copy: copy[2].nbytes, 8 * WINDOW)
+            for shards in aliases:
+                shards.pieces = pieces
+        batches = batched(copies, lambda copy: copy.out.nbytes, 8 * WINDOW)
         jobs = [Work(partial(_copy, batch), 0) for batch in batches]
         run("snapshot", jobs, threads=min(cores_per_rank(), 8))
 
 
-def _padded(held: LocalShards, piece: BufferPiece) -> int:
-    assert held.dtype is not None
-    return -(-piece.box.volume * held.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+def _padded(shards: LocalShards, piece: BufferPiece) -> int:
+    assert shards.dtype is not None
+    return -(-piece.box.volume * shards.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
 def _windows(source: Source, start: Shape, out: NDArray) -> list[_Copy]:
     if 0 < out.nbytes <= WINDOW:
-        return [(source, Box(start, out.shape), out)]
+        return [_Copy(source, Box(start, out.shape), out)]
     boxes = Box.whole(out.shape).split(WINDOW // out.itemsize)
-    return [(source, box.shift(start), out[box.slices]) for box in boxes]
+    return [_Copy(source, box.shift(start), out[box.slices]) for box in boxes]
 
 
 def _copy(copies: list[_Copy], advance: Advance) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from zshard.errors import CorruptCheckpointError, UnsupportedValueError, ZshardError
 from zshard.geometry.grid import Grid
@@ -17,7 +17,7 @@ from zshard.spec.chunk import crc32c
 from zshard.spec.dtypes import DType
 from zshard.spec.limits import is_within
 from zshard.spec.tiling import choose_spec
-from zshard.spec.values import Encoded, Json, canonical, decode
+from zshard.spec.values import Json, canonical, decode
 from zshard.tree.trees import Path, name_of
 
 VERSION = 1
@@ -148,26 +148,6 @@ class RankDocument(NamedTuple):
             return RankDocument(catalog, body["values"], bytes.fromhex(body["table"]))
 
 
-def array_node(number: int) -> Encoded:
-    return Encoded({"array": number})
-
-
-def large_value_node(number: int, rank: int) -> Encoded:
-    """Stands for value `number` in one rank's document."""
-    return Encoded({"large": [number, rank]})
-
-
-def per_rank_node(number: int, ranks: Iterable[int]) -> Encoded:
-    """Stands for value `number` in the document of each of these ranks."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank:
-            runs[-1][1] += 1
-        else:
-            runs.append([rank, rank + 1])
-    return Encoded({"per_rank": [number, runs]})
-
-
 def encode_document(body: dict[str, Json]) -> bytes:
     body = {"version": VERSION, **body}
     attributes = {"zshard": {**body, "checksum": _checksum(body)}}
@@ -220,7 +200,7 @@ _MALFORMED = (
 
 
 @contextmanager
-def parsing(where: str) -> Iterator[Any]:
+def parsing(where: str) -> Iterator[None]:
     """Report any way in which stored metadata fails to parse as damage to that file."""
     try:
         yield

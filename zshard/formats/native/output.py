@@ -1,9 +1,8 @@
-"""A checkpoint being written: each writer's share of it, and the coordinator's commit."""
+"""A checkpoint being written: its chunks, its rank documents, and its commit."""
 
 from __future__ import annotations
 
-import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,12 +13,12 @@ from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import UnsupportedValueError, listing, warn
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.formats.native.writer import ChunkWrite, Destination, Packed
-from zshard.spec import keys, values
+from zshard.spec import keys
 from zshard.spec.array_spec import COMPRESSIONS
+from zshard.spec.builder import K, ManifestBuilder, RankDocumentBuilder
 from zshard.spec.hierarchy import GROUP, zarr_metadata
-from zshard.spec.manifest import Catalog, Manifest, RankDocument
+from zshard.spec.manifest import Catalog
 from zshard.spec.table import ENTRY_BYTES
-from zshard.spec.values import Json
 from zshard.storage.store import TEMPORARY, Store
 
 _MANY_OBJECTS = 20_000
@@ -46,16 +45,6 @@ class Options:
     @property
     def packed(self) -> bool:
         return self.layout == "packed"
-
-
-def encode_attrs(attrs: Mapping[Any, Any] | None) -> Json:
-    if attrs is not None and not isinstance(attrs, Mapping):
-        raise UnsupportedValueError(f"attrs= takes a dict, not a {type(attrs).__name__}")
-    return values.encode(dict(attrs or {}), ("attrs",))
-
-
-def new_save_id() -> str:
-    return secrets.token_hex(16)
 
 
 def write_work(
@@ -89,65 +78,56 @@ def _table(catalog: Catalog, packs: Sequence[Packed]) -> bytes:
 
 def write_rank_documents(
     destination: Destination,
-    documents: Iterable[tuple[Catalog, dict[int, Json]]],
+    documents: Iterable[RankDocumentBuilder[K]],
     packs: Sequence[Packed],
 ) -> None:
     objects = {}
-    for catalog, stored in documents:
-        folder = keys.rank_folder(destination.save_id, catalog.scope - 1)
+    for document in documents:
+        catalog, folder = document.catalog, keys.rank_folder(destination.save_id, document.rank)
         table = _table(catalog, packs) if destination.packed else b""
-        document = RankDocument(catalog, {str(n): value for n, value in stored.items()}, table)
-        objects[f"{folder}/{keys.METADATA}"] = document.encode(destination.save_id)
+        objects[f"{folder}/{keys.METADATA}"] = document.build(table).encode(destination.save_id)
         if not destination.packed:
             objects |= zarr_metadata(catalog, chunkless_only=True)
     _put_all(destination.store, objects)
 
 
 class Output:
-    """The coordinator's hold on a path, from before the first byte until the commit."""
+    """A hold on a path, from before the first byte until the commit. Rank 0 has it."""
 
     def __init__(
-        self, target: Store, save_id: str, catalog: Catalog, options: Options, *, on_cluster: bool
+        self, target: Store, manifest: ManifestBuilder[Any], *, overwrite: bool, on_cluster: bool
     ) -> None:
-        if not options.packed and catalog.chunks > _MANY_OBJECTS:
+        """`manifest` must already have all its arrays."""
+        if not manifest.packed and manifest.catalog.chunks > _MANY_OBJECTS:
             warn(
-                f"this checkpoint takes {catalog.chunks:,} files, one for each shard of each "
-                "tensor; layout='packed' takes a few for each writer"
+                f"this checkpoint takes {manifest.catalog.chunks:,} files, one for each shard of "
+                "each tensor; layout='packed' takes a few for each writer"
             )
-        self._catalog = catalog
-        draft = Manifest(save_id, 1, options.packed, encode_attrs(None), catalog, None, False)
-        self._draft = draft.encode()
-        self._commit = target.commits.begin(CHECKPOINT, options.overwrite, self._draft)
-        self.ticket = self._commit.ticket
-        self.destination = Destination(self._commit.store, save_id, options.packed, on_cluster)
-        self.abort = self._commit.abort
-
-    def commit(
-        self,
-        tree: Json,
-        attrs: Json,
-        world_size: int,
-        packs: Sequence[Packed],
-        has_rank_documents: bool,
-        text_keys: bool = False,
-    ) -> None:
-        store, save_id, packed, may_repeat = self.destination
-        if packed:
-            store.put(keys.table_key(save_id), _table(self._catalog, packs))
-        else:
-            # An array with chunks was described by one of their writers.
-            objects = zarr_metadata(self._catalog, chunkless_only=True)
-            if has_rank_documents:
-                objects[f"{keys.private_folder(save_id)}/{keys.METADATA}"] = GROUP
-            _put_all(store, objects)
-        if may_repeat:
-            self._delete_abandoned_attempts(packs)
-        self._commit.commit(
-            Manifest(save_id, world_size, packed, attrs, self._catalog, tree, text_keys).encode()
+        self.manifest, self.url = manifest, target.url
+        self._draft = manifest.draft().encode()
+        self._commit = target.commits.begin(CHECKPOINT, overwrite, self._draft)
+        self.ticket, self.abort = self._commit.ticket, self._commit.abort
+        self.destination = Destination(
+            self._commit.store, manifest.save_id, manifest.packed, may_repeat=on_cluster
         )
 
+    def commit(self, packs: Sequence[Packed]) -> None:
+        store, manifest = self.destination.store, self.manifest
+        if manifest.packed:
+            store.put(keys.table_key(manifest.save_id), _table(manifest.catalog, packs))
+        else:
+            # The writers of an array's chunks have already written its zarr.json.
+            objects = zarr_metadata(manifest.catalog, chunkless_only=True)
+            if manifest.has_rank_documents:
+                objects[f"{keys.private_folder(manifest.save_id)}/{keys.METADATA}"] = GROUP
+            _put_all(store, objects)
+        if self.destination.may_repeat:
+            self._delete_abandoned_attempts(packs)
+        self._commit.commit(manifest.build().encode())
+
     def _delete_abandoned_attempts(self, packs: Sequence[Packed]) -> None:
-        store, save_id = self.destination[:2]
+        """Delete the temporary files and spare packs of tasks that a cluster ran twice."""
+        store, save_id = self.destination.store, self.manifest.save_id
         used = {keys.pack_key(save_id, pack.pack) for pack in packs}
         prefix = keys.pack_key(save_id, 0).rstrip("0")
         ours = CHECKPOINT.owner(self._draft, store.where())

@@ -1,0 +1,81 @@
+"""The messages of a save, in the order in which they are sent."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zshard.formats.native.writer import Packed
+from zshard.geometry.box import Shape
+from zshard.saving.fingerprint import Fingerprint
+from zshard.spec.values import Json
+from zshard.storage.commit.protocol import Ticket
+
+
+class LocalPlan(NamedTuple):
+    """From each rank: what its state holds."""
+
+    # By node id. Each description stays encoded, so that rank 0 parses equal ones only once.
+    descriptions: dict[str, str]
+    meshes: dict[str, Shape]  # by mesh id: its ranks, counted within the save, or -1 for others
+    unmatched: list[str]  # select= patterns that matched nothing on this rank
+
+
+class ToCompare(NamedTuple):
+    """From rank 0: the tensors of which several ranks hold a copy that may differ."""
+
+    node_ids: list[str]
+
+
+class Fingerprints(NamedTuple):
+    """From each rank: one for each tensor to compare. It is empty if the rank holds none of it."""
+
+    tensors: list[Fingerprint]
+
+
+class BoxWriter(NamedTuple):
+    offset: Shape
+    rank: int
+
+
+class ArrayWriters(NamedTuple):
+    """Which ranks write an array."""
+
+    node_id: str
+    replica: int | None  # for a tensor on one mesh, the whole copy whose ranks write
+    shared_boxes: list[BoxWriter]  # otherwise, the writer of each box that several ranks hold
+
+
+class SidecarWriter(NamedTuple):
+    """Which ranks put a subtree in their documents."""
+
+    node_id: str
+    number: int
+    rank: int | None  # None for every rank that has it
+
+
+class Assignments(NamedTuple):
+    arrays: list[ArrayWriters]  # in the catalog's order
+    sidecars: list[SidecarWriter]
+    disagreements: list[str]  # names that differ between ranks, though not marked PerRank
+
+
+class GlobalPlan(NamedTuple):
+    """From rank 0: where to write, how each array is stored, and who writes what."""
+
+    save_id: str
+    ticket: Ticket
+    url: str
+    packed: bool
+    compression: str | None
+    catalog: Json
+    assignments: Assignments
+
+
+class Written(NamedTuple):
+    """From each rank, once its files are durable: where its chunks are in the packs."""
+
+    packs: list[Packed]
+
+
+class Committed(NamedTuple):
+    """From rank 0: the checkpoint is in place."""

@@ -1,0 +1,140 @@
+"""Building a new checkpoint's manifest and rank documents, whatever its data comes from.
+
+A builder knows each array by a key of the caller's choosing. Names with one key are tied, and
+share one stored array.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from zshard.errors import UnsupportedValueError
+from zshard.geometry.grid import Grid
+from zshard.spec import limits, values
+from zshard.spec.dtypes import DType
+from zshard.spec.manifest import ArrayEntry, Catalog, Framework, Manifest, RankDocument
+from zshard.spec.values import Encoded, Json
+from zshard.tree import trees
+from zshard.tree.trees import Path
+
+K = TypeVar("K", bound=Hashable)
+
+
+def encode_attrs(attrs: object) -> Json:
+    if attrs is not None and not isinstance(attrs, Mapping):
+        raise UnsupportedValueError(f"attrs= takes a dict, not a {type(attrs).__name__}")
+    return values.encode(dict(attrs or {}), ("attrs",))
+
+
+def fits_inline(text: str) -> bool:
+    """Whether a plain value, given as its canonical JSON, is small enough for the manifest."""
+    return len(text) <= limits.INLINE_VALUE_BYTES
+
+
+@dataclass(frozen=True)
+class SidecarNode:
+    """The leaf of a manifest's tree that points to value `number` of some rank documents."""
+
+    number: int
+    pointer: Json
+
+
+class _DocumentBuilder(Generic[K]):
+    def __init__(self, save_id: str, scope: int, compression: str | None) -> None:
+        self.save_id, self.compression = save_id, compression
+        self.catalog = Catalog(save_id, scope)
+        self._numbers: dict[K, int] = {}
+
+    def array(self, key: K, path: Path, dtype: DType, grid: Grid, framework: Framework) -> Encoded:
+        """The leaf that stands for an array. The first call with a key adds it to the catalog."""
+        if key not in self._numbers:
+            self._numbers[key] = self.catalog.add(path, dtype, grid, framework, self.compression)
+        return Encoded({"array": self._numbers[key]})
+
+    def arrays(self) -> dict[K, ArrayEntry]:
+        """Each key's entry, in the catalog's order."""
+        return dict(zip(self._numbers, self.catalog.entries, strict=True))
+
+
+class RankDocumentBuilder(_DocumentBuilder[K]):
+    def __init__(self, save_id: str, rank: int, compression: str | None) -> None:
+        super().__init__(save_id, rank + 1, compression)
+        self.rank = rank
+        self.values: dict[str, Json] = {}
+
+    def add_value(self, number: int, tree: object) -> None:
+        """`tree` has plain values, and leaves from `array`."""
+        self.values[str(number)] = values.encode(tree)
+
+    def build(self, table: bytes) -> RankDocument:
+        return RankDocument(self.catalog, self.values, table)
+
+
+class ManifestBuilder(_DocumentBuilder[K]):
+    """Set `tree` to the state's containers, around `Encoded` values and this builder's leaves."""
+
+    def __init__(
+        self,
+        *,
+        world_size: int,
+        packed: bool,
+        compression: str | None,
+        attrs: Json,
+        text_keys: bool = False,
+    ) -> None:
+        super().__init__(secrets.token_hex(16), 0, compression)
+        self.packed = packed
+        self.tree: object = None
+        self._world_size, self._attrs, self._text_keys = world_size, attrs, text_keys
+        self._sidecars = 0
+        self._inlined: dict[int, Encoded] = {}
+
+    def large_value(self, rank: int) -> SidecarNode:
+        """The leaf for one value that this rank's document will hold."""
+        return self._sidecar("large", rank)
+
+    def per_rank(self, ranks: Iterable[int]) -> SidecarNode:
+        """The leaf for a value of which each of these ranks' documents will hold its own."""
+        runs: list[list[int]] = []
+        for rank in sorted(ranks):
+            if runs and runs[-1][1] == rank:
+                runs[-1][1] += 1
+            else:
+                runs.append([rank, rank + 1])
+        return self._sidecar("per_rank", runs)
+
+    def _sidecar(self, tag: str, holders: Json) -> SidecarNode:
+        number = self._sidecars
+        self._sidecars += 1
+        return SidecarNode(number, {tag: [number, holders]})
+
+    def inline(self, number: int, value: Encoded) -> None:
+        """Keep in the manifest a value that was planned as a large one, but is small."""
+        self._inlined[number] = value
+
+    @property
+    def has_rank_documents(self) -> bool:
+        return self._sidecars > len(self._inlined)
+
+    def draft(self) -> Manifest:
+        """A manifest that names the same files as the real one will, and holds no values."""
+        return Manifest(self.save_id, 1, self.packed, encode_attrs(None), self.catalog, None, False)
+
+    def build(self) -> Manifest:
+        def resolved(_: Path, leaf: object) -> object:
+            if isinstance(leaf, SidecarNode):
+                return self._inlined.get(leaf.number, Encoded(leaf.pointer))
+            return leaf
+
+        return Manifest(
+            save_id=self.save_id,
+            world_size=self._world_size,
+            packed=self.packed,
+            attrs=self._attrs,
+            catalog=self.catalog,
+            tree=values.encode(trees.map_leaves(resolved, self.tree)),
+            text_keys=self._text_keys,
+        )
