@@ -48,15 +48,19 @@ def private_parts(name):
     return {part for part in name.split(".") if re.match(r"_[A-Za-z]", part)} - NAMED_TUPLE_API
 
 
-def own_members(tree):
+def own_names(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
             yield node.attr
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
 
 
 FILES = sorted(set(PACKAGE.rglob("*.py")) - {COMPAT})
 IN_COMPAT = set().union(*map(private_parts, dotted_names(ast.parse(COMPAT.read_text()))))
-OURS = {name for file in FILES for name in own_members(ast.parse(file.read_text()))}
+OURS = {name for file in FILES for name in own_names(ast.parse(file.read_text()))}
 
 
 def private_torch_names(source):
