@@ -1,6 +1,7 @@
 """The handler table: which handler a value gets, and what it takes to add a type."""
 
 import random
+import shutil
 import subprocess
 import sys
 import weakref
@@ -11,7 +12,7 @@ import torch
 
 import zshard
 from tests.ranks import run_ranks
-from tests.support import assert_same, noise
+from tests.support import ROOT, assert_same, noise
 from zshard.engine.buffers import HostBuffer
 from zshard.geometry.box import Box
 from zshard.handlers import table
@@ -154,3 +155,32 @@ def test_numpy_states_import_neither_torch_nor_dask_array(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "c"], text=True)
     assert output.strip() == "[]"
+
+
+ARRAY_HANDLER = """
+import numpy as np
+
+from zshard.handlers import table
+from zshard.handlers.base import TensorHandler
+
+
+class ArrayHandler(TensorHandler):
+    def describe(self, name, tensor):
+        return table.local_shards(name, np.asarray(memoryview(tensor)))
+
+
+table.register(ArrayHandler(), table.TypeName("array", "array"))
+"""
+
+
+def test_a_file_added_to_the_folder_is_found_with_no_other_edit(tmp_path):
+    shutil.copytree(ROOT / "zshard", tmp_path / "zshard")
+    (tmp_path / "zshard/handlers/array_handler.py").write_text(ARRAY_HANDLER)
+    program = (
+        "import array, zshard\n"
+        "zshard.save_sharded('c', {'w': array.array('f', [1, 2])})\n"
+        "zshard.load_sharded('c', {'w': (target := array.array('d', [0, 0]))})\n"
+        "print(target.tolist())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert output.strip() == "[1.0, 2.0]"
