@@ -21,10 +21,10 @@ from zshard.tree.selection import Selection
 from zshard.tree.trees import Group, Path, name_of
 
 
-def held_in(tree: object) -> Iterator[LocalShards]:
+def shards_in(tree: object) -> Iterator[LocalShards]:
     for _, leaf in trees.leaves(tree):
         if isinstance(leaf, PerRankTree):
-            yield from held_in(leaf.tree)
+            yield from shards_in(leaf.tree)
         elif isinstance(leaf, LocalShards):
             yield leaf
 

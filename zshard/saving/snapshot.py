@@ -15,7 +15,7 @@ from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.engine.scratch import WINDOW, NDArray
 from zshard.geometry.box import Box, Shape
 from zshard.handlers.shards import BufferPiece, LocalShards
-from zshard.saving.capture import held_in
+from zshard.saving.capture import shards_in
 from zshard.storage.posix import cores_per_rank
 
 _ALIGNMENT = 64
@@ -36,7 +36,7 @@ class Snapshot:
     def take(self, tree: object) -> None:
         """Copy every tensor of a captured tree to host memory, and point the tree at the copies."""
         views: dict[Hashable, list[LocalShards]] = {}
-        for shards in held_in(tree):
+        for shards in shards_in(tree):
             if shards.pieces:
                 views.setdefault(shards.memory, []).append(shards)
         sizes = [_padded(shards, piece) for shards, *_ in views.values() for piece in shards.pieces]
