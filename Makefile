@@ -34,6 +34,7 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/import_cycles.py zshard
 
 bench: .venv/development
 	$(BIN)/python -m benchmarks $(ARGS)

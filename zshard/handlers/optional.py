@@ -25,7 +25,7 @@ def is_installed() -> bool:
 def revive(node: object) -> Any:
     """Turn stored torch dtypes, devices and sizes back into torch's own, if it is installed."""
     if type(node) is TorchValue and is_installed():
-        from zshard.handlers.torch.allocation import from_torch_value
+        from zshard.handlers.torch.values import from_torch_value
 
         return from_torch_value(node)
     if type(node) is set or type(node) is frozenset:

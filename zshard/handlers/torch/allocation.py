@@ -8,9 +8,9 @@ from zshard.errors import MismatchError, UnsupportedValueError
 from zshard.geometry.box import Shape
 from zshard.handlers.torch import compat
 from zshard.handlers.torch.tensors import dtype_of, is_dtensor
+from zshard.handlers.torch.values import parse_device
 from zshard.spec import dtypes
 from zshard.spec.dtypes import DType
-from zshard.spec.values import TorchValue
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -20,23 +20,6 @@ def torch_dtype(dtype: DType) -> torch.dtype:
             f"this torch has no dtype {dtype.name}; load it with framework='numpy'"
         )
     return found
-
-
-def from_torch_value(stored: TorchValue) -> torch.Size | torch.device | torch.dtype:
-    if isinstance(stored.value, tuple):
-        return torch.Size(stored.value)
-    if stored.kind == "device":
-        return parse_device(stored.value)
-    if not isinstance(dtype := vars(torch).get(stored.value), torch.dtype):
-        raise UnsupportedValueError(f"this torch has no dtype {stored.value!r}")
-    return dtype
-
-
-def parse_device(device: torch.device | str | int) -> torch.device:
-    try:
-        return torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise UnsupportedValueError(f"{device!r} is not a torch device: {error}") from None
 
 
 def usable_device(device: torch.device | str | int) -> torch.device:
