@@ -104,11 +104,16 @@ def release_unused_memory():
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def peak_memory_of(function):
-    """How many bytes resident memory rises during a call."""
+def restart_peak_memory():
+    """Count the peak from now on. Returns the resident memory, in KiB."""
     release_unused_memory()
     Path("/proc/self/clear_refs").write_text("5")
-    before = process_field("status", "VmRSS")
+    return process_field("status", "VmRSS")
+
+
+def peak_memory_of(function):
+    """How many bytes resident memory rises during a call."""
+    before = restart_peak_memory()
     function()
     return (process_field("status", "VmHWM") - before) << 10
 
