@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from zshard.engine import planner
 from zshard.engine.aliasing import require_intact
@@ -27,6 +27,9 @@ from zshard.tree import trees
 if TYPE_CHECKING:
     import torch
 
+# A string, so that torch is not imported.
+Device: TypeAlias = "torch.device | str | int | None"
+
 
 @dataclass
 class _Fill:
@@ -43,7 +46,7 @@ class _Fill:
         return list({id(fill.target): fill.target for fill in (self, *self.tied)}.values())
 
 
-def check_framework(framework: str | None, device: object) -> None:
+def check_framework(framework: str | None, device: Device) -> None:
     if framework not in (None, "numpy", "torch"):
         raise UnsupportedValueError(f"framework= takes 'numpy' or 'torch', not {framework!r}")
     if framework == "numpy" and device is not None and str(device) != "cpu":
@@ -54,7 +57,7 @@ class Reads:
     """Nothing is read, and no target changes, until `run`."""
 
     def __init__(
-        self, framework: str | None = None, device: object = None, dtype: object = None
+        self, framework: str | None = None, device: Device = None, dtype: object = None
     ) -> None:
         check_framework(framework, device)
         if framework == "torch" and not optional.is_installed():
@@ -173,7 +176,7 @@ def finish_all(tensors: Iterable[object]) -> None:
 
 
 def read_now(
-    stored: object, *, framework: str | None = None, device: object = None, dtype: object = None
+    stored: object, *, framework: str | None = None, device: Device = None, dtype: object = None
 ) -> Any:
     """A copy of a stored tree, with its arrays read into new tensors."""
     reads = Reads(framework, device, dtype)

@@ -26,7 +26,7 @@ def load_sharded(
     strict: bool = True,
     select: Select = None,
     rename: Rename = None,
-    device: object = None,
+    device: Any = None,
     group: object = None,
     sharding: Sharding | None = None,
     rank: int | None = None,
