@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 import uuid
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import services
-from tests.support import Place, skip_outside_ci
+from tests.support import ROOT, Place, skip_outside_ci
 from zshard.storage.commit import lease
 
 settings.register_profile(
@@ -62,6 +63,13 @@ def s3_port(tmp_path_factory):
         skip_outside_ci("needs the minio S3 server; run 'make tools'")
     with services.minio(tmp_path_factory.mktemp("minio")) as port:
         yield port
+
+
+@pytest.fixture
+def graphviz(monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{ROOT / '.tools/bin'}")
+    if shutil.which("dot") is None:
+        skip_outside_ci("needs Graphviz's dot; run 'make tools'")
 
 
 @pytest.fixture

@@ -11,7 +11,9 @@ def notebook_case(file):
 
 
 @pytest.mark.parametrize("file", [*map(notebook_case, sorted(ROOT.glob("notebooks/*.ipynb")))])
-def test_notebook_runs_and_shows_tables_and_plots(tmp_path, file):
+def test_notebook_runs_and_shows_tables_and_plots(tmp_path, file, request):
+    if ".visualize(" in file.read_text():
+        request.getfixturevalue("graphviz")
     notebook = nbformat.read(file, as_version=4)
     NotebookClient(notebook, timeout=500, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

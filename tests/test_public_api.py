@@ -41,8 +41,9 @@ SIGNATURES = {
     "Checkpoint.plan": "self sharding * rank select rename",
     "Checkpoint.verify": "self * client progress",
     "Checkpoint.to_zarr": "self * select",
-    "LazyArray.to_dask": "self * dtype",
+    "LazyArray.to_dask": "self * chunks dtype",
     "LazyArray.plot": "self * ax",
+    "Plan.overlaps": "self name *",
     "Plan.plot": "self name * ax",
     "dcp.Writer": "path * overwrite attrs compression layout storage_options",
     "dcp.Reader": "path * storage_options",
@@ -97,7 +98,10 @@ def test_members(path):
     for thing, names in (
         (checkpoint, "path world_size nbytes attrs tree plan verify to_zarr"),
         (checkpoint["w"], "name shape ndim size nbytes dtype chunks to_dask plot"),
-        (checkpoint.plan(sharding), "bytes_needed bytes_read requests rules plot"),
+        (
+            checkpoint.plan(sharding),
+            "bytes_needed bytes_read requests rules plot overlaps compute persist visualize",
+        ),
         (checkpoint.verify(), "ok damaged unchecked bytes_checked"),
         (report, "equal differences only_in_first only_in_second same"),
         (report.differences["w"], "kind detail changed max_abs relative"),

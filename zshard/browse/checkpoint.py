@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from zshard.browse.display import Display, Shown, count, fold, format_bytes, format_shape, summary
+from dask.utils import format_bytes
+
+from zshard.browse.display import Display, Shown, count, fold, format_shape, summary
 from zshard.browse.lazy import LazyArray
 from zshard.browse.plan import Plan
 from zshard.browse.verify import VerifyReport, verify
@@ -20,9 +22,11 @@ from zshard.handlers.optional import revive
 from zshard.storage.locate import Location, StorageOptions, locate
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
+from zshard.tree.trees import Tree
 
 if TYPE_CHECKING:
     import zarr
+    from distributed import Client
 
 _FACTS_SHOWN = 12
 
@@ -102,9 +106,9 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
         rename: Rename = None,
     ) -> Plan:
         """What a load onto `sharding` would read, for one rank or for all."""
-        return Plan(self._contents.view(Selection(select, rename)), sharding, rank)
+        return Plan(self._contents.view(Selection(select, rename)), sharding, rank, self.world_size)
 
-    def verify(self, *, client: Any = None, progress: Progress = None) -> VerifyReport:
+    def verify(self, *, client: Client | None = None, progress: Progress = None) -> VerifyReport:
         """Read everything against its checksums, and report all the damage, not just the first."""
         return verify(self._contents, client, progress)
 
@@ -114,7 +118,7 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
 
         return to_group(located_arrays(self._contents.view(Selection(select))))
 
-    def _values(self) -> dict[str, Any]:
+    def _values(self) -> dict[str, object]:
         found = ((trees.name_of(path), leaf) for path, leaf in trees.leaves(self._contents.tree))
         return {name: leaf for name, leaf in found if not isinstance(leaf, Array)}
 
@@ -144,10 +148,10 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
         )
 
 
-def _lazy_tree(tree: Any, base: trees.Path) -> Any:
+def _lazy_tree(tree: Tree, base: trees.Path) -> Tree:
     names = {path: name for name, (path, _) in located_arrays(tree).items()}
 
-    def lazy(path: trees.Path, leaf: Any) -> Any:
+    def lazy(path: trees.Path, leaf: object) -> object:
         if isinstance(leaf, Array):
             return LazyArray(trees.name_of((*base, *path)) if base else names[path], leaf)
         if type(leaf) is RankValues:

@@ -38,14 +38,6 @@ def printable(text: object, most: int | None = None) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)
 
 
-def format_bytes(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if nbytes < 1024:
-            break
-        nbytes /= 1024 if unit != "TiB" else 1
-    return f"{nbytes:,.0f} B" if unit == "B" else f"{nbytes:,.1f} {unit}"
-
-
 def format_shape(shape: Shape) -> str:
     return " × ".join(map(str, shape)) or "scalar"
 

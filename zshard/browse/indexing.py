@@ -22,7 +22,9 @@ _GAP_BYTES = 256 << 10  # a longer run of unwanted rows is worth a new request
 Wanted = range | NDArray  # the distinct indices along one dim, rising
 
 
-def read_index(array: Array, index: Any, dtype: DType, *, in_task: bool = False) -> Any:
+def read_index(
+    array: Array, index: object, dtype: DType, *, in_task: bool = False
+) -> NDArray | np.generic:
     wanted, rest = _resolve(index, array.shape)
     out = new_array(tuple(map(len, wanted)), dtype)
     if out.size:
@@ -35,10 +37,11 @@ def read_index(array: Array, index: Any, dtype: DType, *, in_task: bool = False)
                 Request(array, box, sink, box.offset, dtype) for box in _runs(bounds, wanted, dtype)
             ]
         (planner.read_here if in_task else planner.read)(requests)
-    return out[rest]
+    result: NDArray | np.generic = out[rest]
+    return result
 
 
-def _resolve(index: Any, shape: Sequence[int]) -> tuple[list[Wanted], tuple[Any, ...]]:
+def _resolve(index: object, shape: Sequence[int]) -> tuple[list[Wanted], tuple[Any, ...]]:
     """What to read along each dim, and the index that turns that into the result."""
     items = [
         item if item is None or item is ... or isinstance(item, slice) else np.asarray(item)
@@ -53,7 +56,7 @@ def _resolve(index: Any, shape: Sequence[int]) -> tuple[list[Wanted], tuple[Any,
         if item is ...:
             wanted += map(range, shape[len(wanted) :][: len(shape) - used])
             rest.append(item)
-        elif not _dims_used(item):
+        elif item is None or not _dims_used(item):
             rest.append(item)
         elif isinstance(item, slice):
             picked = range(*item.indices(shape[len(wanted)]))
@@ -67,13 +70,13 @@ def _resolve(index: Any, shape: Sequence[int]) -> tuple[list[Wanted], tuple[Any,
     return [*wanted, *map(range, shape[len(wanted) :])], tuple(rest)
 
 
-def _dims_used(item: Any) -> int:
+def _dims_used(item: object) -> int:
     if item is None or item is ...:
         return 0
     return int(item.ndim) if isinstance(item, np.ndarray) and item.dtype == bool else 1
 
 
-def _integer_indices(item: Any, shape: Sequence[int]) -> Sequence[NDArray]:
+def _integer_indices(item: NDArray, shape: Sequence[int]) -> Sequence[NDArray]:
     if item.dtype == bool:
         if item.shape != tuple(shape[: item.ndim]):
             raise IndexError(

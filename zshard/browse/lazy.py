@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from dask.utils import format_bytes
+from numpy.typing import DTypeLike
 
-from zshard.browse.display import Display, Shown, count, format_bytes, format_shape
+from zshard.browse.dask_array import Chunks, as_dask
+from zshard.browse.display import Display, Shown, count, format_shape
 from zshard.browse.indexing import read_index
+from zshard.browse.plots import draw
 from zshard.engine.array import Array, ArrayHandle
 from zshard.engine.scratch import NDArray
 from zshard.errors import UnsupportedValueError
 from zshard.geometry.box import Shape
 from zshard.spec import dtypes
-from zshard.spec.dtypes import DType
 
 if TYPE_CHECKING:
     import dask.array
     from matplotlib.axes import Axes
-
-_DASK_BLOCK_BYTES = 128 << 20
 
 
 class LazyArray(Shown, ArrayHandle):
@@ -51,19 +51,19 @@ class LazyArray(Shown, ArrayHandle):
         return self._array.nbytes
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype[np.generic]:
         """Its NumPy dtype. bfloat16 and float8 are those of ml_dtypes."""
         return self._array.dtype.numpy
 
     @property
     def chunks(self) -> tuple[Shape, ...]:
         """The sizes of the stored shards along each dim, as in a Dask array."""
-        return _chunks(self._array)
+        return self._array.grid.chunks
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return read_index(self._array, index, self._array.dtype)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray:
         if copy is False:
             raise UnsupportedValueError("a stored array cannot be read without a copy")
         return np.asarray(self[...], dtype)
@@ -76,21 +76,20 @@ class LazyArray(Shown, ArrayHandle):
     def __bool__(self) -> bool:
         return True
 
-    def to_dask(self, *, dtype: Any = None) -> dask.array.Array:
+    def to_dask(self, *, chunks: Chunks = None, dtype: object = None) -> dask.array.Array:
         """A Dask array with a block for each chunk, or for each 128 MiB of a larger one.
 
+        `chunks` chooses other blocks, as in `dask.array.from_array`. Each reads its own overlaps.
         bfloat16 and float8 are widened to float32, since sums in them go wrong. `dtype` chooses
         another float type, or keeps the stored one.
         """
         stored, option = self._array.dtype, dtypes.float_option(dtype)
         if option is None and stored.name in dtypes.EXTENSION_FLOATS:
             option = dtypes.named("float32")
-        return as_dask(self._array, dtypes.after_option(stored, option), _DASK_BLOCK_BYTES)
+        return as_dask(self._array, dtypes.after_option(stored, option), chunks)
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Draw the chunk grid, with matplotlib."""
-        from zshard.browse.plots import draw
-
         return draw(self.name, self._array.grid, None, ax)
 
     def _display(self) -> Display:
@@ -110,40 +109,3 @@ class LazyArray(Shown, ArrayHandle):
 
 def _summary(sizes: Shape) -> str:
     return str(sizes[0]) if len(set(sizes)) == 1 else f"({min(sizes)} to {max(sizes)})"
-
-
-def _chunks(array: Array) -> tuple[Shape, ...]:
-    return tuple(array.grid.edges(dim) or (0,) for dim in range(len(array.shape)))
-
-
-class _Sliceable:
-    """What dask.array.from_array needs. Dask fuses slices into it, so they read less."""
-
-    def __init__(self, array: Array, dtype: DType) -> None:
-        self._array, self._dtype = array, dtype
-        self.shape, self.ndim = array.shape, len(array.shape)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._dtype.numpy
-
-    def __getitem__(self, index: Any) -> Any:
-        return read_index(self._array, index, self._dtype, in_task=True)
-
-
-def as_dask(array: Array, dtype: DType, block_bytes: float = math.inf) -> dask.array.Array:
-    import dask.array
-
-    chunks = list(_chunks(array))
-    for dim, sizes in enumerate(chunks):
-        row_bytes = math.prod(max(others) for others in chunks[dim + 1 :]) * dtype.itemsize
-        if max(sizes) * row_bytes <= block_bytes:
-            break
-        step = max(int(block_bytes // row_bytes), 1)
-        chunks[dim] = tuple(min(step, size - at) for size in sizes for at in range(0, size, step))
-    token = hashlib.sha256(repr((array.token, dtype.name, chunks)).encode()).hexdigest()[:32]
-    meta = np.empty((0,) * len(chunks), dtype.numpy)
-    lazy: dask.array.Array = dask.array.from_array(
-        _Sliceable(array, dtype), tuple(chunks), name=f"zshard-{token}", meta=meta
-    )
-    return lazy

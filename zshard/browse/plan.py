@@ -1,33 +1,73 @@
-"""What a load onto a sharding would read."""
+"""A load onto a sharding, as data: what it reads, and the Dask graph that does so."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import copy
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from zshard.browse.display import Display, Shown, count, fold, format_bytes, format_shape
+import dask.threaded
+from dask.base import DaskMethodsMixin, replace_name_in_key
+from dask.typing import Key
+from dask.utils import format_bytes
+
+from zshard.browse.display import Display, Shown, count, fold, format_shape
+from zshard.browse.plan_graph import PlanGraph, graph_of
+from zshard.browse.plots import draw
+from zshard.engine.graph import Graph, fuse
 from zshard.engine.planner import cost_of
 from zshard.engine.views import ShardedTree, ShardView
 from zshard.errors import UnknownNameError, nearest
-from zshard.geometry.box import Box
+from zshard.geometry.box import Box, Shape
 from zshard.geometry.sharding import Sharding
+from zshard.tree.trees import Tree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Reading(NamedTuple):
-    bytes_needed: int
-    bytes_read: int
-    requests: int
+class _Totals(NamedTuple):
+    bytes_needed: int = 0
+    bytes_read: int = 0
+    requests: int = 0
 
 
-def _total(readings: list[Reading]) -> Reading:
-    return Reading(*map(sum, zip(Reading(0, 0, 0), *readings, strict=True)))
+def _sum(totals: Iterable[_Totals]) -> _Totals:
+    return _Totals(*map(sum, zip(*totals, strict=True)))
 
 
-class Plan(Shown):
-    """The reads of a load, summed over its ranks. Making one reads no tensor data.
+class OverlapRow(NamedTuple):
+    rank: int
+    chunk: Shape
+    source: tuple[slice, ...]
+    target: tuple[slice, ...]
+    nbytes: int
+
+
+class OverlapRows(Shown, list[OverlapRow]):
+    def __init__(self, name: str, rows: Iterable[OverlapRow]) -> None:
+        super().__init__(rows)
+        self._name = name
+
+    def _display(self) -> Display:
+        def text(box: tuple[slice, ...]) -> str:
+            return "[" + ", ".join(f"{part.start}:{part.stop}" for part in box) + "]"
+
+        rows = [
+            [row.rank, row.chunk, text(row.source), text(row.target), format_bytes(row.nbytes)]
+            for row in self
+        ]
+        title = f"{self._name}: {count(len(self), 'overlap')}"
+        return Display(title, (), ["rank", "chunk", "source", "target", "size"], rows)
+
+
+class Plan(Shown, DaskMethodsMixin):
+    """The reads of a load, for one rank or for all. Making one reads no tensor data.
+
+    It is a Dask collection, with a task for each overlap of a stored chunk with a rank's shard.
+    `compute()` gives a dict from each rank to what `load_sharded(path, sharding=sharding,
+    rank=rank)` returns. `visualize()`, `persist()` and `client.compute(plan)` work too.
 
     Attributes:
         bytes_needed: The size of the shards that the ranks end up with.
@@ -36,39 +76,88 @@ class Plan(Shown):
         rules: The pattern of the rule that each tensor got, or None where it is replicated.
     """
 
-    def __init__(self, tree: Any, sharding: Sharding, rank: int | None) -> None:
-        sharded = ShardedTree(tree, sharding)
-        self._arrays, self._assignment = sharded.arrays, sharded.assignment
+    def __init__(self, tree: Tree, sharding: Sharding, rank: int | None, saved_by: int) -> None:
+        self._sharded, self._saved_by = ShardedTree(tree, sharding), saved_by
+        self._arrays, self._assignment = self._sharded.arrays, self._sharded.assignment
         ranks = range(sharding.world_size) if rank is None else [rank]
         self._coordinates = {each: self._assignment.coordinate(each) for each in ranks}
         self.rules = dict(self._assignment.rules)
-        known: dict[Hashable, Reading] = {}
-        distinct: dict[Hashable, Reading] = {}  # tied names are read once
-        self._readings: dict[str, Reading] = {}
+        known: dict[Hashable, _Totals] = {}
+        distinct: dict[Hashable, _Totals] = {}  # tied names are read once
+        self._totals: dict[str, _Totals] = {}
         for name, array in self._arrays.items():
             layout = self._assignment.layouts[name]
             if (key := (array.read_signature, layout)) not in known:
-                known[key] = self._reading(name)
-            self._readings[name] = distinct[array, layout] = known[key]
-        self.bytes_needed, self.bytes_read, self.requests = _total(list(distinct.values()))
+                known[key] = self._count(name)
+            self._totals[name] = distinct[array, layout] = known[key]
+        self.bytes_needed, self.bytes_read, self.requests = _sum(distinct.values())
 
-    def _reading(self, name: str) -> Reading:
+    def _count(self, name: str) -> _Totals:
         shards = [self._assignment.shard(name, at) for at in self._coordinates.values()]
         views = {shard: ShardView(self._arrays[name], shard) for shard in set(shards)}
-        readings = {shard: Reading(view.nbytes, *cost_of(view)) for shard, view in views.items()}
-        return _total([readings[shard] for shard in shards])
+        totals = {shard: _Totals(view.nbytes, *cost_of(view)) for shard, view in views.items()}
+        return _sum(totals[shard] for shard in shards)
+
+    def _require(self, name: str) -> None:
+        if name not in self._arrays:
+            hint = nearest(str(name), self._arrays)
+            raise UnknownNameError(f"this plan has no tensor {name!r}{hint}")
+
+    def overlaps(self, name: str) -> list[OverlapRow]:
+        """A row for each overlap of a tensor's chunks with its shards, as a named tuple.
+
+        It has the `rank`, the `chunk`'s position in the grid, the slices of the whole tensor
+        (`source`) and of the rank's shard (`target`), and their size (`nbytes`).
+        """
+        self._require(name)
+        array, rows = self._arrays[name], []
+        for rank, coordinate in self._coordinates.items():
+            view = ShardView(array, self._assignment.shard(name, coordinate))
+            for position, within, target in view.overlaps(Box.whole(view.shape)):
+                source = within.shift(array.grid.box(position).offset)
+                boxes = (tuple(map(slice, box.offset, box.stop)) for box in (source, target))
+                nbytes = source.volume * array.dtype.itemsize
+                rows.append(OverlapRow(rank, position, next(boxes), next(boxes), nbytes))
+        return OverlapRows(name, rows)
 
     def plot(self, name: str, *, ax: Axes | None = None) -> Axes:
         """Draw one tensor's target shards over its stored chunks, with matplotlib."""
-        from zshard.browse.plots import draw
-
-        if name not in self._arrays:
-            raise UnknownNameError(f"this plan has no tensor {name!r}{nearest(name, self._arrays)}")
+        self._require(name)
         targets: dict[Box, list[int]] = {}
         for rank, coordinate in self._coordinates.items():
             for piece in self._assignment.shard(name, coordinate).pieces:
                 targets.setdefault(piece.box, []).append(rank)
         return draw(name, self._arrays[name].grid, targets, ax)
+
+    @cached_property
+    def _graph(self) -> PlanGraph:
+        """Built on first use, since a plan for many ranks is mostly made for its totals."""
+        return graph_of(self._sharded, self._coordinates, self._saved_by)
+
+    def __dask_graph__(self) -> Graph:
+        return self._graph.tasks
+
+    def __dask_keys__(self) -> list[Key]:
+        return self._graph.keys
+
+    def __dask_tokenize__(self) -> Hashable:
+        return self._graph.token
+
+    __dask_optimize__ = staticmethod(fuse)
+    __dask_scheduler__ = staticmethod(dask.threaded.get)
+
+    def __dask_postcompute__(self) -> tuple[Callable[..., object], tuple[()]]:
+        return self._graph.finish, ()
+
+    def __dask_postpersist__(self) -> tuple[Callable[..., Plan], tuple[()]]:
+        return self._with_tasks, ()
+
+    def _with_tasks(self, tasks: Graph, *, rename: Mapping[str, str] | None = None) -> Plan:
+        plan, keys = copy.copy(self), self._graph.keys
+        if rename:
+            keys = [replace_name_in_key(key, rename) for key in keys]
+        plan._graph = self._graph._replace(tasks=tasks, keys=keys)
+        return plan
 
     def _display(self) -> Display:
         sharding = self._assignment.sharding
@@ -76,10 +165,10 @@ class Plan(Shown):
         first = next(iter(self._coordinates.values()))
         kinds = {name: (array.shape, self.rules[name]) for name, array in self._arrays.items()}
         for label, names in fold(kinds).items():
-            pattern, reading = self.rules[names[0]], _total([self._readings[n] for n in names])
+            pattern, totals = self.rules[names[0]], _sum([self._totals[n] for n in names])
             rule = "replicated" if pattern is None else f"{pattern}: {rules[pattern]}"
             shapes = self._arrays[names[0]].shape, self._assignment.shard(names[0], first).shape
-            sizes = format_bytes(reading.bytes_needed), format_bytes(reading.bytes_read)
+            sizes = format_bytes(totals.bytes_needed), format_bytes(totals.bytes_read)
             rows.append([label, len(names), rule, " → ".join(map(format_shape, shapes)), *sizes])
         read = f"{format_bytes(self.bytes_read)} in {count(self.requests, 'request')}"
         if self.bytes_needed:

@@ -67,7 +67,7 @@ def _ticks(grid: Grid, dim: int) -> list[int]:
     return [*starts[:: -(-len(starts) // (_MOST_TICKS - 1))], grid.shape[dim]]
 
 
-def _draw_targets(ax: Any, targets: dict[Box, list[int]], rows: int | None, columns: int) -> None:
+def _draw_targets(ax: Axes, targets: dict[Box, list[int]], rows: int | None, columns: int) -> None:
     from matplotlib import colormaps
     from matplotlib.collections import PatchCollection
     from matplotlib.patches import Rectangle
@@ -87,7 +87,7 @@ def _draw_targets(ax: Any, targets: dict[Box, list[int]], rows: int | None, colu
         first, *others = sorted(holders)
         label = f"rank {first}" + (f" +{len(others)}" if others else "")
         background = {"facecolor": colormaps["Set3"](first % 12), "linewidth": 0, "pad": 1}
-        style = {
+        style: dict[str, Any] = {
             "ha": "center",
             "va": "center",
             "fontsize": 8,

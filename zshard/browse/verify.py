@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import errno
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from zshard.browse.display import Display, Shown, count, format_bytes
+from dask.utils import format_bytes
+
+from zshard.browse.display import Display, Shown, count
 from zshard.engine.array import Array
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import Advance, Work, batched, run
@@ -19,6 +22,25 @@ from zshard.spec import keys, limits
 from zshard.spec.values import Unreadable
 from zshard.storage.store import Store
 from zshard.tree import trees
+from zshard.tree.trees import Tree
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+class _Chunk(NamedTuple):
+    number: int  # of its array, which stands for the array in a worker's reply
+    array: Array
+    position: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.grid.box(self.position).volume * self.array.dtype.itemsize
+
+
+class _Finding(NamedTuple):
+    subject: int | str  # an array's number, or a name
+    reason: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +73,7 @@ class VerifyReport(Shown):
         return Display(title, facts, ["name", "damage"], list(self.damaged.items()))
 
 
-def verify(contents: Contents, client: Any, progress: Progress) -> VerifyReport:
+def verify(contents: Contents, client: Client | None, progress: Progress) -> VerifyReport:
     damaged: dict[str, str] = {}
     names: dict[Array, dict[str, None]] = {}
     unchecked: list[str] = []
@@ -60,16 +82,18 @@ def verify(contents: Contents, client: Any, progress: Progress) -> VerifyReport:
         damaged["(metadata)"] = f"{where} has changed or gone since it was opened; open it again"
     _gather(contents.tree, (), names, damaged, unchecked)
     arrays, store = list(names), contents.store
-    chunks = [(n, array, at) for n, array in enumerate(arrays) for at in array.grid.positions()]
-    jobs: list[Work[Any]] = [
-        Work(partial(_check_chunks, batch), sum(map(_nbytes, batch)))
-        for batch in batched(chunks, _nbytes, store.task_bytes)
+    chunks = [
+        _Chunk(n, array, at) for n, array in enumerate(arrays) for at in array.grid.positions()
+    ]
+    work: list[Work[Sequence[_Finding]]] = [
+        Work(partial(_check_chunks, batch), sum(chunk.nbytes for chunk in batch))
+        for batch in batched(chunks, lambda chunk: chunk.nbytes, store.task_bytes)
     ]
     for files in batched(contents.metadata().items(), lambda _: 0, store.task_bytes):
-        jobs.append(Work(partial(_check_metadata, store, files), 0))
+        work.append(Work(partial(_check_metadata, store, files), 0))
     total = sum(array.nbytes for array in arrays)
     with reporting(progress, "verify", total) as advance:
-        findings = run("verify", jobs, threads=store.read_threads, client=client, advance=advance)
+        findings = run("verify", work, threads=store.read_threads, client=client, advance=advance)
     for subject, reason in (finding for batch in findings for finding in batch):
         for name in names[arrays[subject]] if isinstance(subject, int) else [subject]:
             damaged.setdefault(name, reason)
@@ -78,13 +102,13 @@ def verify(contents: Contents, client: Any, progress: Progress) -> VerifyReport:
 
 
 def _gather(
-    tree: Any,
+    tree: Tree,
     base: trees.Path,
     names: dict[Array, dict[str, None]],
     damaged: dict[str, str],
     unreadable: list[str],
 ) -> None:
-    """Find every array, reading the values that are kept aside on the way."""
+    """Find every array, reading the large and per-rank values on the way."""
     found = list(trees.leaves(tree, base))
     # Arrays first, so that they are named as the checkpoint names them.
     found.sort(key=lambda pair: not isinstance(pair[1], Array))
@@ -106,39 +130,32 @@ def _gather(
                 damaged.setdefault(name, str(error))
 
 
-def _nbytes(chunk: tuple[int, Array, Shape]) -> int:
-    _, array, position = chunk
-    return array.grid.box(position).volume * array.dtype.itemsize
-
-
-def _check_chunks(
-    chunks: list[tuple[int, Array, Shape]], advance: Advance
-) -> list[tuple[int, str]]:
+def _check_chunks(chunks: list[_Chunk], advance: Advance) -> list[_Finding]:
     findings = []
-    for number, array, position in chunks:
+    for chunk in chunks:
         try:
-            array.verify(position)
+            chunk.array.verify(chunk.position)
         except (CorruptCheckpointError, StorageError) as error:
             if isinstance(error, StorageError) and error.errno not in (errno.EIO, errno.EISDIR):
                 raise  # an outage says nothing about the data
-            findings.append((number, str(error)))
-        advance(_nbytes((number, array, position)))
+            findings.append(_Finding(chunk.number, str(error)))
+        advance(chunk.nbytes)
     return findings
 
 
 def _check_metadata(
     store: Store, files: list[tuple[str, bytes]], advance: Advance
-) -> list[tuple[str, str]]:
+) -> list[_Finding]:
     """zshard reads only the manifest, but other Zarr readers rely on these."""
 
-    def meaning(data: bytes | None) -> Any:
+    def meaning(data: bytes | None) -> object:
         try:
             return {**json.loads(data or b""), "attributes": None, "storage_transformers": None}
         except (ValueError, TypeError, RecursionError):
             return None
 
     return [
-        (
+        _Finding(
             keys.display_name(key.rpartition("/")[0]),
             f"{store.where(key)} is missing or changed. zshard can still load the data, but other "
             "Zarr readers cannot; reshard writes a sound copy",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack
-from typing import Any
 
 import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
@@ -39,11 +38,11 @@ def to_group(arrays: dict[str, tuple[Path, Array]]) -> zarr.Group:
     zarr_dtypes.register()
     folders = keys.Folders()
     return zarr.open_group(
-        _View({folders.array(path): a for path, a in stored.items()}), mode="r", zarr_format=3
+        _Store({folders.array(path): a for path, a in stored.items()}), mode="r", zarr_format=3
     )
 
 
-class _View(Store):
+class _Store(Store):
     supports_writes = False
     supports_deletes = False
     supports_listing = True
@@ -102,7 +101,7 @@ class _View(Store):
     async def exists(self, key: str) -> bool:
         return key in self._metadata or self._chunk(key) is not None
 
-    async def set(self, key: str, value: Any) -> None:
+    async def set(self, key: str, value: Buffer) -> None:
         self._check_writable()
 
     async def delete(self, key: str) -> None:

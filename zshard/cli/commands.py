@@ -14,11 +14,11 @@ from zshard.cli.sharding_file import read_sharding
 
 class Outcome(NamedTuple):
     view: Display
-    json: Any
+    json: object
     clean: bool = True
 
 
-def jsonable(value: Any) -> Any:
+def jsonable(value: object) -> object:
     """Strict JSON. What it cannot hold, such as infinity or bytes, becomes text."""
     if isinstance(value, dict):
         return {str(key): jsonable(member) for key, member in value.items()}

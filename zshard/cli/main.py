@@ -11,12 +11,15 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import zshard
 from zshard.browse.display import printable
 from zshard.cli import commands
 from zshard.cli.arguments import parser
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 FOUND, BAD_REQUEST, FAILED, INTERRUPTED = 1, 2, 3, 130
 # Messages name Python's keywords, which here are flags.
@@ -33,7 +36,7 @@ _KEYWORD = re.compile(rf"(?<![^ ])({'|'.join(_FLAGS)})")
 
 
 @contextmanager
-def _connected(address: str | None) -> Iterator[Any]:
+def _connected(address: str | None) -> Iterator[Client | None]:
     if address is None:
         yield None
         return

@@ -8,10 +8,10 @@ import re
 import tomllib
 import unicodedata
 from pathlib import Path
-from typing import Any
 
 from zshard.errors import ShardingError, listing
 from zshard.geometry.sharding import Fused, Sharding
+from zshard.spec.values import Json
 
 _EXAMPLE = '[mesh] with lines like dp = 4, then [rules] with lines like "*.weight" = ["dp", "none"]'
 _WHOLE = ("", "none", "null", "-")  # TOML has no null
@@ -41,14 +41,14 @@ def _text(data: bytes) -> str:
     return re.sub(r"(?m)^```\w*$", "", text)  # the fences of a block pasted from a page
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str) -> Json:
     try:
         return _parse_exactly(text)
     except ValueError:
         return _parse_exactly(text.translate(_RETYPED))
 
 
-def _parse_exactly(text: str) -> Any:
+def _parse_exactly(text: str) -> Json:
     def keep_strings(match: re.Match[str]) -> str:
         return match[1] or re.sub(r"[^\n]", " ", match[0])  # which keeps line numbers true
 
@@ -66,14 +66,14 @@ def _parse_exactly(text: str) -> Any:
         raise ValueError(f"invalid JSON: {error}") from None
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _distinct(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     keys = [key for key, _ in pairs]
     if twice := [key for key in dict(pairs) if keys.count(key) > 1]:
         raise ValueError(f"{listing(twice)} is given twice")
     return dict(pairs)
 
 
-def _fields(table: dict[str, Any], expected: tuple[str, str], example: str) -> tuple[Any, Any]:
+def _fields(table: dict[str, Json], expected: tuple[str, str], example: str) -> tuple[Json, Json]:
     found = _distinct([(key.strip().lower(), value) for key, value in table.items()])
     if set(found) != set(expected):
         has = listing(table) or "nothing"
@@ -83,7 +83,7 @@ def _fields(table: dict[str, Any], expected: tuple[str, str], example: str) -> t
     return found[expected[0]], found[expected[1]]
 
 
-def _sharding(document: dict[str, Any]) -> Sharding:
+def _sharding(document: dict[str, Json]) -> Sharding:
     mesh, rules = _fields(document, ("mesh", "rules"), _EXAMPLE)
     if not isinstance(mesh, dict) or not isinstance(rules, dict):
         raise ValueError(f"mesh and rules must be tables. Write {_EXAMPLE}")
@@ -93,14 +93,14 @@ def _sharding(document: dict[str, Any]) -> Sharding:
     )
 
 
-def _number(value: Any) -> Any:
+def _number(value: Json) -> Json:
     """A whole number, even if it was typed as 4.0 or "4". Sharding refuses anything else."""
     if isinstance(value, str) and value.strip().isdecimal():
         return int(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _rule(pattern: str, rule: Any, mesh: dict[str, Any]) -> list[Any]:
+def _rule(pattern: str, rule: Json, mesh: dict[str, Json]) -> list[Json]:
     if isinstance(rule, dict) and "fused" not in map(str.lower, rule):
         key = next(iter(rule), "")
         raise ValueError(
@@ -109,7 +109,7 @@ def _rule(pattern: str, rule: Any, mesh: dict[str, Any]) -> list[Any]:
     return [_split(split, mesh) for split in (rule if isinstance(rule, list) else [rule])]
 
 
-def _split(split: Any, mesh: dict[str, Any]) -> Any:
+def _split(split: Json, mesh: dict[str, Json]) -> Json:
     if isinstance(split, list):
         return [_split(step, mesh) for step in split]
     if isinstance(split, dict):

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from zshard.engine.scratch import own_scratch
 
@@ -47,7 +47,7 @@ class Pool:
         with self._lock:
             self._advance(nbytes)
 
-    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+    def submit(self, function: Callable[..., T], *args: object) -> Future[T]:
         future: Future[T] = Future()
 
         def call() -> None:

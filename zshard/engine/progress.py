@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from contextlib import closing, contextmanager
+from typing import Protocol, TypeAlias
 
 from zshard.engine.scheduler import Advance, ignore
 from zshard.errors import UnsupportedValueError
@@ -23,6 +23,16 @@ def check_progress(progress: object) -> None:
         )
 
 
+class _Bar(Protocol):
+    """What we use of tqdm, which has no types."""
+
+    n: int
+
+    def update(self, n: int) -> object: ...
+
+    def close(self) -> None: ...
+
+
 def _in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return hasattr(ipython and ipython.get_ipython(), "kernel")
@@ -34,7 +44,7 @@ def reporting(progress: Progress, label: str, total: int) -> Iterator[Advance]:
     if callable(progress):
         yield _counter(lambda done: progress(done, total), total)
     elif progress or (progress is None and _in_notebook()):
-        with _bar(label, total, delay=0 if progress else 1) as bar:
+        with closing(_bar(label, total, delay=0 if progress else 1)) as bar:
             yield _counter(lambda done: bar.update(done - bar.n), total)
     else:
         yield ignore
@@ -51,9 +61,12 @@ def _counter(report: Callable[[int], object], total: int) -> Advance:
     return advance
 
 
-def _bar(label: str, total: int, delay: float) -> Any:
+def _bar(label: str, total: int, delay: float) -> _Bar:
     if _in_notebook() and importlib.util.find_spec("ipywidgets"):
         from tqdm.notebook import tqdm
     else:
         from tqdm import tqdm
-    return tqdm(desc=label, total=total, unit="B", unit_scale=True, unit_divisor=1024, delay=delay)
+    bar: _Bar = tqdm(
+        desc=label, total=total, unit="B", unit_scale=True, unit_divisor=1024, delay=delay
+    )
+    return bar

@@ -5,14 +5,17 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import dask.local
 from dask.task_spec import Task, TaskRef
+from dask.typing import Key
 
 from zshard.engine.pool import Pool
 from zshard.errors import UnsupportedValueError
 
+if TYPE_CHECKING:
+    from distributed import Client, Future
 T = TypeVar("T")
 
 # Told how many more bytes are done. It may raise, to stop the work.
@@ -31,7 +34,7 @@ class Work(NamedTuple, Generic[T]):
 
     call: Callable[..., T]
     nbytes: int
-    needs: tuple[Any, ...] = ()
+    needs: tuple[Key, ...] = ()
 
 
 def batched(items: Iterable[T], nbytes: Callable[[T], int], most: int) -> Iterator[list[T]]:
@@ -47,7 +50,7 @@ def batched(items: Iterable[T], nbytes: Callable[[T], int], most: int) -> Iterat
         yield batch
 
 
-def check_client(client: Any) -> None:
+def check_client(client: Client | None) -> None:
     if client is not None and not hasattr(client, "scheduler_info"):
         raise UnsupportedValueError(
             f"client= takes a distributed.Client, not a {type(client).__name__}; "
@@ -59,33 +62,33 @@ def check_client(client: Any) -> None:
 
 def run(
     label: str,
-    jobs: Sequence[Work[T]],
+    work: Sequence[Work[T]],
     *,
     threads: int,
-    client: Any = None,
+    client: Client | None = None,
     advance: Advance = ignore,
-    inputs: Mapping[Any, Any] | None = None,
+    inputs: Mapping[Key, object] | None = None,
 ) -> list[T]:
-    """Run jobs and return their results. `inputs` is the graph of whatever they need."""
+    """Run tasks and return their results. `inputs` is the graph of whatever they need."""
     check_client(client)
     # Keys are new each time, or a cluster would answer with the results of an earlier run.
     name = f"zshard-{label}-{secrets.token_hex(8)}"
-    keys = [(name, index) for index in range(len(jobs))]
+    keys = [(name, index) for index in range(len(work))]
 
-    def graph(advance: Advance) -> dict[Any, Any]:
-        tasks = {
-            key: Task(key, job.call, advance, *map(TaskRef, job.needs))
-            for key, job in zip(keys, jobs, strict=True)
+    def graph(advance: Advance) -> dict[Key, object]:
+        tasks: dict[Key, object] = {
+            key: Task(key, task.call, advance, *map(TaskRef, task.needs))
+            for key, task in zip(keys, work, strict=True)
         }
         return {**(inputs or {}), **tasks}
 
-    if not jobs:
+    if not work:
         return []
     if client is not None:
         futures = client.get(graph(ignore), keys, sync=False)
-        wait_for(futures, [job.nbytes for job in jobs], client, advance)
+        wait_for(futures, [task.nbytes for task in work], client, advance)
         return list(client.gather(futures))
-    alone = threads == 1 or (len(jobs) == 1 and not inputs)
+    alone = threads == 1 or (len(work) == 1 and not inputs)
     with Pool(0 if alone else threads, advance) as pool:
         results = dask.local.get_async(
             pool.submit, max(pool.size, 1), graph(pool.advance), keys, callbacks=(), chunksize=1
@@ -93,7 +96,9 @@ def run(
     return list(results)
 
 
-def wait_for(futures: Sequence[Any], sizes: Sequence[int], client: Any, advance: Advance) -> None:
+def wait_for(
+    futures: Sequence[Future[T]], sizes: Sequence[int], client: Client, advance: Advance
+) -> None:
     """Wait for a cluster's futures. The first failure cancels the rest, and is raised."""
     from distributed import as_completed
 

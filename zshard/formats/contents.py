@@ -1,35 +1,35 @@
-"""An opened checkpoint: a tree whose leaves are arrays, plain values and values kept aside."""
+"""An opened checkpoint: a tree whose leaves are arrays, plain values and values read on demand."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from zshard.engine.views import ShardedTree
 from zshard.errors import listing, warn
 from zshard.storage.store import Store
 from zshard.tree import trees
 from zshard.tree.selection import Selection
-from zshard.tree.trees import Path
+from zshard.tree.trees import Path, Tree
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LargeValue:
     """A plain value that is read only when it is wanted."""
 
-    read: Callable[[], Any]
+    read: Callable[[], Tree]
 
     def __repr__(self) -> str:
         return "<a large value>"
 
 
-class RankValues(Mapping[int, Any]):
+class RankValues(Mapping[int, Tree]):
     """A value for each of some ranks, each read only when it is wanted."""
 
-    def __init__(self, runs: Sequence[range], read: Callable[[int], Any]) -> None:
+    def __init__(self, runs: Sequence[range], read: Callable[[int], Tree]) -> None:
         self._runs, self._read = runs, read
 
-    def __getitem__(self, rank: int) -> Any:
+    def __getitem__(self, rank: int) -> Tree:
         if rank not in self:
             raise KeyError(rank)
         return self._read(int(rank))
@@ -43,7 +43,7 @@ class RankValues(Mapping[int, Any]):
     def __len__(self) -> int:
         return sum(map(len, self._runs))
 
-    def map(self, function: Callable[[Any], Any]) -> RankValues:
+    def map(self, function: Callable[[Tree], Tree]) -> RankValues:
         return RankValues(self._runs, lambda rank: function(self._read(rank)))
 
     def __repr__(self) -> str:
@@ -54,32 +54,33 @@ class RankValues(Mapping[int, Any]):
 class Contents:
     store: Store
     format: str
-    tree: Any
-    attrs: dict[Any, Any] = field(default_factory=dict)
+    tree: Tree
+    attrs: dict[Tree, Tree] = field(default_factory=dict)
     world_size: int = 1
     text_keys: bool = False  # it went through DCP, which turns dict keys into strings
     metadata: Callable[[], dict[str, bytes]] = dict  # what each file for other readers should hold
     # Forgets what was read since opening, and says whether the manifest is still the same.
     refresh: Callable[[], bool] | None = None
 
-    def view(self, selection: Selection) -> Any:
+    def view(self, selection: Selection) -> Tree:
         """The selected and renamed tree, with its large values read."""
         return selection.apply(self.with_values(selection))
 
-    def with_values(self, selection: Selection) -> Any:
+    def with_values(self, selection: Selection) -> Tree:
         """The whole tree, with those large values read that the selection may want."""
 
-        def read_large(path: Path, leaf: Any) -> Any:
-            wanted = type(leaf) is LargeValue and selection.may_reach(trees.name_of(path))
-            return leaf.read() if wanted else leaf
+        def read_large(path: Path, leaf: object) -> object:
+            if isinstance(leaf, LargeValue) and selection.may_reach(trees.name_of(path)):
+                return leaf.read()
+            return leaf
 
         return trees.map_leaves(read_large, self.tree)
 
 
-def for_rank(tree: Any, rank: int | None, borrowed: list[str] | None = None) -> Any:
+def for_rank(tree: Tree, rank: int | None, borrowed: list[str] | None = None) -> Tree:
     """The tree as one rank saved it. Where it saved nothing, take the lowest rank's and note it."""
 
-    def choose(path: Path, leaf: Any) -> Any:
+    def choose(path: Path, leaf: object) -> object:
         if type(leaf) is not RankValues:
             return leaf
         if rank is not None and rank in leaf:
@@ -97,3 +98,12 @@ def warn_of_borrowing(names: list[str]) -> None:
             f"{listing(names)} had a value for each rank of the save; using the lowest rank's. "
             "zshard.open(path).tree has them all"
         )
+
+
+def trees_for_ranks(sharded: ShardedTree, ranks: Iterable[int], saved_by: int) -> dict[int, Tree]:
+    """What each rank of a sharding would load, warning once of values taken from another rank."""
+    same_size = sharded.assignment.sharding.world_size == saved_by
+    borrowed: list[str] = []
+    found = {r: for_rank(sharded.tree_of(r), r if same_size else None, borrowed) for r in ranks}
+    warn_of_borrowing(list(dict.fromkeys(borrowed)))
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from zshard.spec.limits import is_within
 from zshard.spec.manifest import parsing
 from zshard.storage.store import Store
 from zshard.tree import trees
+from zshard.tree.trees import Tree
 
 INDEX = ".metadata"
 _INDEX_BYTES = 4 << 30
@@ -52,11 +54,12 @@ _ALLOWED: Allowed = {
 class _Item(NamedTuple):
     index_version: str
     key: str
-    section: tuple[int, int]
+    offset: int
+    length: int
 
 
-def _read_item(name: str, store: Store, item: _Item) -> Any:
-    saved = read_saved(name, store, item.key, item.section)
+def _read_item(name: str, store: Store, item: _Item) -> object:
+    saved = read_saved(name, store, item.key, (item.offset, item.length))
     with blaming(name, store, INDEX), closing(store.open(INDEX)) as index:
         require_version(index, item.index_version)
     return saved
@@ -98,7 +101,7 @@ class _DcpArray(StridedArray):
         )
 
 
-def read_folder(store: Store) -> Any:
+def read_folder(store: Store) -> Tree:
     where = store.where(INDEX)
     with closing(store.open(INDEX)) as blob:
         version = blob.version()
@@ -111,7 +114,7 @@ def read_folder(store: Store) -> Any:
             for key, info in index["storage_data"].items()
         }
         paths = index.get("planner_data") or {}
-        described, entries = index["state_dict_metadata"], list[tuple[trees.Path, Any]]()
+        described, entries = index["state_dict_metadata"], list[tuple[trees.Path, object]]()
         for fqn in dict.fromkeys([*(fqn for fqn in paths if fqn in described), *described]):
             stored = described[fqn]
             path = trees.with_indices(paths.get(fqn, (fqn,)))
@@ -122,12 +125,12 @@ def read_folder(store: Store) -> Any:
                 )
             else:
                 value = LargeValue(partial(_read_item, name, store, item := items[fqn, None]))
-                at_once = len(path) <= 2 and item.section[1] <= limits.INLINE_VALUE_BYTES
+                at_once = len(path) <= 2 and item.length <= limits.INLINE_VALUE_BYTES
                 entries.append((path, value.read() if at_once else value))
         return trees.nest(entries)
 
 
-def _lookup(items: dict[Any, _Item], fqn: str, offset: Shape) -> _Item:
+def _lookup(items: dict[tuple[str, Shape | None], _Item], fqn: str, offset: Shape) -> _Item:
     return items[fqn, offset]
 
 
@@ -139,10 +142,12 @@ def _item(info: dict[str, Any], version: str, where: str) -> _Item:
         )
     if not (is_within(info["offset"], 0, 2**62) and is_within(info["length"], 0, 2**62)):
         raise ValueError("an item has an invalid place")
-    return _Item(version, checked_key(info["relative_path"]), (info["offset"], info["length"]))
+    return _Item(version, checked_key(info["relative_path"]), info["offset"], info["length"])
 
 
-def _array(store: Store, name: str, stored: dict[str, Any], item_at: Any) -> _DcpArray:
+def _array(
+    store: Store, name: str, stored: dict[str, Any], item_at: Callable[[Shape], _Item]
+) -> _DcpArray:
     boxes = [
         Box(checked_shape(chunk.state["offsets"].value), checked_shape(chunk.state["sizes"].value))
         for chunk in stored["chunks"]

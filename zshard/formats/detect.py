@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing, suppress
-from typing import Any
+from typing import NamedTuple
 
 from zshard.engine.executor.chunks import blaming
 from zshard.errors import (
@@ -23,9 +23,16 @@ from zshard.spec.values import Unreadable
 from zshard.storage.commit.ownership import is_bookkeeping
 from zshard.storage.store import Store, read_bytes
 from zshard.tree import trees
+from zshard.tree.trees import Tree
 
 _ZARR_ROOTS = {keys.METADATA, ".zgroup", ".zarray"}
 _FORMATS = "a zshard checkpoint, safetensors, a DCP folder, a torch.save file or a Zarr group"
+
+
+class _File(NamedTuple):
+    format: str
+    tree: Tree
+    attrs: dict[str, object]
 
 
 def open_contents(target: Store) -> Contents:
@@ -61,7 +68,7 @@ def _open_foreign(store: Store) -> Contents | None:
     if weights := weights or hub_folder.other_files(store, files):
         kinds: list[str] = []
 
-        def read(file: str) -> Any:
+        def read(file: str) -> object:
             kind, tree, _ = _read_file(store, file, alone=False)
             kinds.append(kind)
             return tree
@@ -71,16 +78,16 @@ def _open_foreign(store: Store) -> Contents | None:
     return None
 
 
-def _read_file(store: Store, key: str, *, alone: bool) -> tuple[str, Any, dict[str, Any]]:
+def _read_file(store: Store, key: str, *, alone: bool) -> _File:
     with blaming("the model", store, key), closing(store.open(key)) as blob:
         start = read_bytes(blob, 0, min(blob.size(), 64))
     if safetensors.looks_like(start):
-        return "safetensors", *safetensors.read_file(store, key)
+        return _File("safetensors", *safetensors.read_file(store, key))
     if torch_save.looks_like(start):
         saved = torch_save.read_saved("", store, key)
         if type(saved) is Unreadable:
             raise saved.error()
-        return "torch.save", saved if trees.children(saved) is not None else {"value": saved}, {}
+        return _File("torch.save", {"value": saved} if trees.children(saved) is None else saved, {})
     if start.startswith(b"version https://git-lfs"):
         raise CorruptCheckpointError(f"{store.where(key)} is a Git LFS pointer; run 'git lfs pull'")
     if alone and not key.endswith((".safetensors", ".pt", ".pth", ".bin")):
@@ -94,7 +101,7 @@ def _read_file(store: Store, key: str, *, alone: bool) -> tuple[str, Any, dict[s
     )
 
 
-def _nested(flat: dict[str, Any]) -> Any:
+def _nested(flat: dict[str, object]) -> Tree:
     """Names with `/`, as `export` writes them, become levels again where they can."""
     try:
         return trees.nest((tuple(str(name).split("/")), leaf) for name, leaf in flat.items())

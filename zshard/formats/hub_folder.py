@@ -6,7 +6,6 @@ import fnmatch
 import json
 import re
 from collections.abc import Callable
-from typing import Any
 
 from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, listing
 from zshard.formats.strided import checked_key
@@ -39,13 +38,13 @@ def other_files(store: Store, names: list[str]) -> dict[str, list[str] | None]:
 
 
 def _indexed(store: Store, index: str) -> dict[str, list[str] | None]:
-    files: dict[str, Any] = {}
+    files: dict[str, list[str]] = {}
     with parsing(store.where(index)):
         for name, file in json.loads(store.get(index, limits.DOCUMENT_BYTES) or b"")[
             "weight_map"
         ].items():
             files.setdefault(checked_key(file), []).append(name)
-    return files
+    return {**files}
 
 
 def _one_model(store: Store, files: list[str]) -> list[str]:
@@ -67,9 +66,9 @@ def _one_model(store: Store, files: list[str]) -> list[str]:
 
 
 def read_folder(
-    store: Store, files: dict[str, list[str] | None], read_file: Callable[[str], Any]
-) -> dict[str, Any]:
-    tensors: dict[str, Any] = {}
+    store: Store, files: dict[str, list[str] | None], read_file: Callable[[str], object]
+) -> dict[str, object]:
+    tensors: dict[str, object] = {}
     for file, listed in files.items():
         if not store.has(file):
             raise CorruptCheckpointError(

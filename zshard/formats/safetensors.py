@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 from contextlib import closing
-from typing import Any
 
 from zshard.engine.executor.chunks import blaming
 from zshard.errors import UnsupportedValueError
@@ -14,6 +13,7 @@ from zshard.geometry.box import row_major_strides
 from zshard.spec import dtypes
 from zshard.spec.limits import is_within
 from zshard.spec.manifest import parsing
+from zshard.spec.values import Json
 from zshard.storage.store import Store, read_bytes
 
 HEADER_BYTES = 100_000_000  # the format's own limit
@@ -41,7 +41,7 @@ def looks_like(start: bytes) -> bool:
     return start[8:].lstrip().startswith(b"{") and not any(start[4:8])
 
 
-def read_file(store: Store, key: str) -> tuple[dict[str, FileArray], dict[str, Any]]:
+def read_file(store: Store, key: str) -> tuple[dict[str, FileArray], dict[str, object]]:
     """The file's tensors, and its metadata."""
     with blaming("the safetensors header", store, key), closing(store.open(key)) as blob:
         version = blob.version()
@@ -67,13 +67,13 @@ def read_file(store: Store, key: str) -> tuple[dict[str, FileArray], dict[str, A
     return arrays, metadata
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _distinct(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(members := dict(pairs)) < len(pairs):
         raise ValueError("its header lists a name twice")
     return members
 
 
-def _array(store: Store, key: str, version: str, name: str, entry: Any, data: int) -> FileArray:
+def _array(store: Store, key: str, version: str, name: str, entry: Json, data: int) -> FileArray:
     if entry["dtype"] not in DTYPES:
         raise UnsupportedValueError(
             f"{name!r} in {store.where(key)} has dtype {entry['dtype']!r}, which zshard cannot read"

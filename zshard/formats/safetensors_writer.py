@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from zshard.engine.executor.writes import run_writes
 from zshard.engine.planner import ArraySource
@@ -44,7 +43,7 @@ def in_files(tensors: Tensors, most: int) -> dict[str, Tensors]:
 
 
 def header_of(tensors: Tensors) -> bytes:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
         shape, packed = list(tensor.array.shape), tensor.dtype.name == safetensors.PACKED_FLOAT4

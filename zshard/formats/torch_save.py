@@ -30,6 +30,7 @@ from zshard.spec.manifest import parsing
 from zshard.spec.values import Unreadable
 from zshard.storage.store import Blob, Section, Store
 from zshard.tree import trees
+from zshard.tree.trees import Tree
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -118,7 +119,7 @@ class _BlobFile(io.RawIOBase):
 Places = Callable[[str], tuple[int, int]]  # a storage's offset and size in bytes
 
 
-def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | None = None) -> Any:
+def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | None = None) -> Tree:
     """The saved object as a tree of arrays and plain values. `section` is an offset and a size."""
     where = store.where(key)
     with blaming(name or key, store, key), closing(store.open(key)) as blob, parsing(where):
@@ -140,7 +141,7 @@ def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | Non
             chunk = StridedChunk(key, version, start + at + tensor.offset * dtype.itemsize, strides)
             return FileArray(label, store, dtype, tensor.shape, chunk)
 
-        def convert(node: Any, path: trees.Path) -> Any:
+        def convert(node: Tree, path: trees.Path) -> Tree:
             label = trees.name_of(path)
             if type(node) is _Tensor:
                 return arrays.get(node) or arrays.setdefault(node, array(label, node))
@@ -162,7 +163,7 @@ def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | Non
         return convert(saved, (name,) if name else ())
 
 
-def _read_zip(file: IO[bytes], where: str) -> tuple[Any, Places]:
+def _read_zip(file: IO[bytes], where: str) -> tuple[object, Places]:
     try:
         archive = zipfile.ZipFile(file)
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -190,7 +191,7 @@ def _read_zip(file: IO[bytes], where: str) -> tuple[Any, Places]:
     ), places
 
 
-def _read_legacy(file: IO[bytes], where: str) -> tuple[Any, Places]:
+def _read_legacy(file: IO[bytes], where: str) -> tuple[object, Places]:
     """The format before torch 1.6: five pickles, then each storage after its length."""
     itemsizes: dict[str, int] = {}
 

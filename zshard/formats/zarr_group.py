@@ -67,7 +67,7 @@ class _ZarrArray(Array):
     def tile(self) -> Shape:
         return self._tile
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_array": None}
 
     def resolve(self, position: Shape, box: Box) -> Compute:
@@ -112,7 +112,7 @@ def read_group(store: Store) -> Contents:
     for key, array in arrays.items():
         name = key or "value"
         try:
-            leaf: Any = _ZarrArray(name, store, key, array)
+            leaf: Array | Unreadable = _ZarrArray(name, store, key, array)
         except UnsupportedValueError as error:
             leaf = Unreadable(f"cannot read {name!r}: {error}")
         entries.append((tuple(name.split("/")), leaf))

@@ -63,6 +63,11 @@ class Grid:
         bounds = [*self.starts[dim], self.shape[dim]]
         return tuple(stop - start for start, stop in itertools.pairwise(bounds))
 
+    @property
+    def chunks(self) -> tuple[Shape, ...]:
+        """The edges along every dim, in the form that Dask arrays have."""
+        return tuple(self.edges(dim) or (0,) for dim in range(len(self.shape)))
+
     def positions(self) -> Iterator[Shape]:
         return Box.whole(self.counts).points()
 

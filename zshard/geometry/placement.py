@@ -1,7 +1,6 @@
 """Placements, in torch's remote-device forms: which worker holds a rank, and on what device."""
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from zshard.errors import ShardingError, listing
@@ -13,15 +12,6 @@ _FORMS = "'trainer0', 'trainer0/cuda:0' or 'rank:0/cuda:0'"
 class Placement(NamedTuple):
     worker: str
     device: str | None
-
-
-def in_name_order(workers: Iterable[str]) -> list[str]:
-    """Sorted with numbers as numbers, so trainer2 comes before trainer10."""
-
-    def key(name: str) -> list[str | int]:
-        return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
-
-    return sorted(workers, key=key)
 
 
 def parse_placement(text: str, workers: list[str]) -> Placement:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from zshard.errors import ShardingError, listing, warn
 from zshard.geometry.box import Shape, unflatten
@@ -88,7 +88,7 @@ class Sharding:
         """The number of ranks in the mesh."""
         return math.prod(self._mesh.values())
 
-    def _in_order(self) -> tuple[Any, ...]:
+    def _in_order(self) -> tuple[object, ...]:
         return tuple(self._mesh.items()), tuple(self._cuts.items())
 
     def __eq__(self, other: object) -> bool:
@@ -100,7 +100,7 @@ class Sharding:
     def __repr__(self) -> str:
         return f"Sharding({self._mesh!r}, {self._rules!r})"
 
-    def _parse(self, pattern: Any, rule: Any) -> tuple[tuple[Cut, ...], ...]:
+    def _parse(self, pattern: object, rule: object) -> tuple[tuple[Cut, ...], ...]:
         if not isinstance(pattern, str) or not isinstance(rule, list | tuple):
             raise ShardingError(
                 f"rule {pattern!r} must map a pattern to a list with one entry for each dim, "
@@ -118,10 +118,9 @@ class Sharding:
             raise ShardingError(f"rule {pattern!r} uses axis {twice!r} twice; an axis splits once")
         return tuple(dims)
 
-    def _cut(self, pattern: str, step: Any) -> Cut:
-        names = step.axes if isinstance(step, Fused) else step
-        if not (isinstance(step, Fused) and isinstance(names, tuple)):
-            names = (names,)
+    def _cut(self, pattern: str, step: str | Fused) -> Cut:
+        given = step.axes if isinstance(step, Fused) else step
+        names = given if isinstance(step, Fused) and isinstance(given, tuple) else (given,)
         axes = list(self._mesh)
         for name in names:
             if name not in axes:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from zshard.browse.display import Display, Shown, count, format_shape, summary
 from zshard.engine.array import Array
@@ -22,6 +22,10 @@ from zshard.spec import values
 from zshard.storage.locate import Location, StorageOptions, locate, locate_second
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
+from zshard.tree.trees import Tree
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ def diff(
     *,
     select: Select = None,
     rename: Rename = None,
-    client: Any = None,
+    client: Client | None = None,
     storage_options: StorageOptions = None,
     dst_storage_options: StorageOptions = None,
     progress: Progress = None,
@@ -103,7 +107,7 @@ def diff(
     Args:
         path: The first checkpoint.
         other: The second.
-        select: One or more patterns for the names to compare.
+        select: The names to compare: one or more patterns, or a function of the name.
         rename: Maps the first's names to the second's, as a function or a dict of prefixes.
         client: A `distributed.Client` whose workers do the work, instead of this process's threads.
         storage_options: Settings and credentials for the first's object store.
@@ -121,17 +125,17 @@ def diff(
     pairs = {name: (leaf, second[name]) for name, leaf in first.items() if name in second}
     comparable = list(dict.fromkeys(pair for pair in pairs.values() if _same_shape(*pair)))
     windows = [
-        (number, a, b, box)
+        _Window(number, a, b, box)
         for number, (a, b) in enumerate(comparable)
         for box in comparison_boxes(a, b, Box.whole(a.shape))
     ]
-    jobs = [
-        Work(partial(_compare, batch), sum(map(_nbytes, batch)))
-        for batch in batched(windows, _nbytes, ours.store.task_bytes)
+    work = [
+        Work(partial(_compare, batch), sum(window.nbytes for window in batch))
+        for batch in batched(windows, lambda window: window.nbytes, ours.store.task_bytes)
     ]
-    with reporting(progress, "diff", sum(job.nbytes for job in jobs)) as advance:
+    with reporting(progress, "diff", sum(task.nbytes for task in work)) as advance:
         threads = min(ours.store.read_threads, theirs.store.read_threads, 8)
-        results = run("diff", jobs, threads=threads, client=client, advance=advance)
+        results = run("diff", work, threads=threads, client=client, advance=advance)
     gaps: dict[tuple[Array, Array], Gap] = defaultdict(Gap)
     for number, gap in (result for batch in results for result in batch):
         gaps[comparable[number]] = gaps[comparable[number]].plus(gap)
@@ -148,8 +152,8 @@ def diff(
 
 
 def _named_leaves(
-    tree: Any, wanted: Callable[[str], bool] = lambda _: True
-) -> Iterator[tuple[str, Any]]:
+    tree: Tree, wanted: Callable[[str], bool] = lambda _: True
+) -> Iterator[tuple[str, Tree]]:
     found = [(path, leaf) for path, leaf in trees.leaves(tree) if path or leaf]
     for name, (_, leaf) in zip(trees.unique_names(path for path, _ in found), found, strict=True):
         if not wanted(name):
@@ -160,21 +164,26 @@ def _named_leaves(
             yield name, leaf
 
 
-def _same_shape(first: Any, second: Any) -> bool:
+def _same_shape(first: object, second: object) -> bool:
     return isinstance(first, Array) and isinstance(second, Array) and first.shape == second.shape
 
 
-def _nbytes(window: tuple[int, Array, Array, Box]) -> int:
-    return window[3].volume * window[1].dtype.itemsize
+class _Window(NamedTuple):
+    number: int  # of the pair, which stands for it in a worker's reply
+    first: Array
+    second: Array
+    box: Box
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.volume * self.first.dtype.itemsize
 
 
-def _compare(
-    windows: list[tuple[int, Array, Array, Box]], advance: Advance
-) -> list[tuple[int, Gap]]:
+def _compare(windows: list[_Window], advance: Advance) -> list[tuple[int, Gap]]:
     gaps = []
     for window in windows:
-        gaps.append((window[0], gap_in(*window[1:])))
-        advance(_nbytes(window))
+        gaps.append((window.number, gap_in(window.first, window.second, window.box)))
+        advance(window.nbytes)
     return gaps
 
 
@@ -194,7 +203,7 @@ def _tensor_difference(first: Array, second: Array, gap: Gap) -> Difference | No
     return Difference(kind, detail, gap.changed, gap.largest, relative)
 
 
-def _other_difference(first: Any, second: Any) -> Difference | None:
+def _other_difference(first: Tree, second: Tree) -> Difference | None:
     tensors = [isinstance(leaf, Array) for leaf in (first, second)]
     if all(tensors):
         return Difference(

@@ -68,7 +68,7 @@ def export(
     Args:
         path: The source, as for `load_sharded`.
         dst: The folder to write.
-        select: One or more patterns for the stored names to export.
+        select: The stored names to export: one or more patterns, or a function of the name.
         rename: A function from stored names to new ones, or a dict of prefixes.
         dtype: The type to cast floating-point tensors to.
         files: Files to copy in, such as `config.json`. A bare name is also looked for in the

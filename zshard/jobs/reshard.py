@@ -68,7 +68,7 @@ def reshard(
         path: The source, as for `load_sharded`.
         dst: Where to write.
         sharding: Its shards become the chunks. Without it, each tensor keeps its own.
-        select: One or more patterns for the stored names to copy.
+        select: The stored names to copy: one or more patterns, or a function of the name.
         rename: A function from stored names to new ones, or a dict of prefixes.
         dtype: The type to cast floating-point tensors to.
         compression: `"lz4"` or `"zstd"`.

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dask.utils import natural_sort_key
+
 from zshard.engine.scheduler import check_client
 from zshard.engine.views import ShardedTree
 from zshard.errors import ShardingError, UnsupportedValueError
-from zshard.formats.contents import for_rank, warn_of_borrowing
+from zshard.formats.contents import trees_for_ranks
 from zshard.formats.detect import open_contents
-from zshard.geometry.placement import Placement, in_name_order, parse_placement
+from zshard.geometry.placement import Placement, parse_placement
 from zshard.geometry.sharding import Sharding
 from zshard.handlers.reads import check_framework, read_now
 from zshard.spec import dtypes
@@ -31,7 +33,7 @@ def scatter(
     placements: Sequence[str] | None = None,
     select: Select = None,
     rename: Rename = None,
-    dtype: Any = None,
+    dtype: object = None,
     framework: str | None = None,
     storage_options: StorageOptions = None,
 ) -> list[Future[Any]]:
@@ -47,7 +49,7 @@ def scatter(
         placements: For each rank, `"trainer0"` or `"trainer0/cuda:0"`, which name a worker, or
             `"rank:0/cuda:0"`, which counts workers in name order. By default, ranks go round the
             workers, on the CPU.
-        select: One or more patterns for stored names.
+        select: The stored names to load: one or more patterns, or a function of the name.
         rename: A function from stored names to new ones, or a dict of prefixes.
         dtype: The type to cast floating-point tensors to.
         framework: `"numpy"` or `"torch"`. By default, as saved, or NumPy on a worker with no torch.
@@ -56,26 +58,19 @@ def scatter(
     if client is None:
         raise UnsupportedValueError("scatter needs client=; for one process, use load_sharded")
     check_client(client)
-    cast_to = dtypes.float_option(dtype)
+    option = dtypes.float_option(dtype)
+    cast_to = option and option.name  # as text, which a worker with no torch can read
     contents = open_contents(locate(path, storage_options))
     sharded = ShardedTree(contents.view(Selection(select, rename)), sharding)
     # Pinned by name, which a restarted worker keeps, and which may be a number.
     cluster = client.scheduler_info(n_workers=-1)["workers"].values()
     workers = {str(worker["name"]): worker["name"] for worker in cluster}
-    places = _places(placements, sharding.world_size, in_name_order(workers))
-    borrowed: list[str] = []
+    places = _places(placements, sharding.world_size, sorted(workers, key=natural_sort_key))
     loads = []
-    for rank, place in enumerate(places):
-        device = None if place.device == "cpu" else place.device
+    for rank, tree in trees_for_ranks(sharded, range(len(places)), contents.world_size).items():
+        device = None if places[rank].device == "cpu" else places[rank].device
         check_framework(framework, device)
-        own = rank if sharding.world_size == contents.world_size else None
-        tree = for_rank(sharded.tree_of(rank), own, borrowed)
-        loads.append(
-            partial(
-                read_now, tree, framework=framework, device=device, dtype=cast_to and cast_to.name
-            )
-        )
-    warn_of_borrowing(list(dict.fromkeys(borrowed)))
+        loads.append(partial(read_now, tree, framework=framework, device=device, dtype=cast_to))
     name = f"zshard-scatter-{secrets.token_hex(8)}"
     return [
         client.submit(load, key=(name, rank), workers=[workers[place.worker]])

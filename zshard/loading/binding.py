@@ -61,9 +61,9 @@ class Binder:
         return handler.bind(target, stored, path, self, loose)
 
     def _bind_absent(self, target: object, path: Path) -> Finish:
-        name = name_of(path)
-        if not self.selection.covers(name):
-            if table.handler_for(target).has_members(target):
+        name, has_members = name_of(path), table.handler_for(target).has_members(target)
+        if not self.selection.covers(name, is_group=has_members):
+            if has_members:
                 return self.bind(target, Group(), path)  # names below it may still be selected
         elif table.is_tensor(target):
             self._absent_tensors.append((name, table.local_shards(name, target)))

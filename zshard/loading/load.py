@@ -49,7 +49,8 @@ def load_sharded(
             or a Zarr group.
         state: What to load into, of the kinds that `save_sharded` takes.
         strict: False to skip missing and unknown names, with a warning.
-        select: One or more patterns for stored names. Targets outside them stay untouched.
+        select: The stored names to load: one or more patterns, or a function of the name.
+            Other targets stay untouched.
         rename: A function from stored names to new ones, or a dict of prefixes.
         device: Where new tensors, and those on the meta device, go.
         group: The process group whose ranks per-rank values belong to, if not the default one.

@@ -46,7 +46,7 @@ def save_sharded(
             generators, objects with `state_dict`, and plain values.
         overwrite: Atomically replace a checkpoint that is already there.
         attrs: Plain values to keep with the checkpoint, shown by `open(path).attrs`.
-        select: One or more patterns. Only the names that match, and all below them, are saved.
+        select: The names to save: one or more patterns, or a function of the name.
         compression: `"lz4"` or `"zstd"`.
         layout: `"plain"`, which Zarr readers open, or `"packed"`, a few files for each rank.
         group: The process group that saves, if not the default one.

@@ -6,7 +6,6 @@ import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from zshard.geometry.box import Shape
 from zshard.geometry.grid import Grid
@@ -67,7 +66,7 @@ class ArraySpec:
             return [{step} for step in self.grid.steps or ()]
         return [set(self.grid.edges(dim)) for dim in range(len(self.grid.shape))]
 
-    def _chunk_shapes(self) -> list[Any]:
+    def _chunk_shapes(self) -> list[Json]:
         if self.regular:
             return list(self.grid.steps or ())
         return [
@@ -152,7 +151,7 @@ class ArraySpec:
         return [_named("blosc", cname=self.compression, typesize=self.dtype.itemsize, **options)]
 
 
-def _named(name: str, **configuration: Any) -> Json:
+def _named(name: str, **configuration: Json) -> Json:
     return {"name": name, "configuration": configuration}
 
 

@@ -6,10 +6,11 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from fastcrc import crc32
+from numpy.typing import NDArray
 
 from zshard.geometry.box import Box, Shape
 from zshard.spec.array_spec import BLOSC_LEVEL, ArraySpec
@@ -114,7 +115,7 @@ def decode_tail(tiling: Tiling, identity: Identity, data: bytes | memoryview) ->
     return Tail(places[::2], places[1::2], footer[: -_IDENTITY.size].cast("I"))
 
 
-def compress(tile: np.ndarray[Any, Any], compression: str) -> bytes:
+def compress(tile: NDArray[np.generic], compression: str) -> bytes:
     from numcodecs import blosc
 
     return bytes(blosc.compress(tile, compression.encode(), BLOSC_LEVEL, blosc.BITSHUFFLE, 0))

@@ -31,17 +31,17 @@ class DType(NamedTuple):
     family: Family
 
     @property
-    def carrier(self) -> np.dtype[Any]:
+    def carrier(self) -> np.dtype[np.generic]:
         """A NumPy dtype of the same size that copies every bit pattern unchanged."""
         return carrier(self.itemsize)
 
     @property
-    def numpy(self) -> np.dtype[Any]:
+    def numpy(self) -> np.dtype[np.generic]:
         """The dtype that users see. A torch-only type shows as unsigned integers."""
         if self.name in EXTENSION_FLOATS:
             import ml_dtypes  # slow to import, and most work never needs it
 
-            extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+            extension: np.dtype[np.generic] = np.dtype(getattr(ml_dtypes, self.name))
             return extension
         if self.name.startswith(_NUMPY_PREFIX):
             return _parse_numpy(self.name)
@@ -58,7 +58,7 @@ class DType(NamedTuple):
         return f"{'uint' if self.carrier.kind == 'u' else 'r'}{8 * self.itemsize}"
 
     @property
-    def zarr_fill(self) -> Any:
+    def zarr_fill(self) -> object:
         if self.name in EXTENSION_FLOATS:
             return "0x" + "00" * self.itemsize
         if self.family == "opaque" and self.carrier.kind == "V":
@@ -67,7 +67,7 @@ class DType(NamedTuple):
 
 
 @lru_cache
-def carrier(itemsize: int) -> np.dtype[Any]:
+def carrier(itemsize: int) -> np.dtype[np.generic]:
     return np.dtype(f"<u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}")
 
 
@@ -108,14 +108,14 @@ def named(name: str) -> DType:
 
 
 @lru_cache(maxsize=256)
-def of_numpy(dtype: np.dtype[Any]) -> DType:
+def of_numpy(dtype: np.dtype[np.generic]) -> DType:
     """The type that stores a NumPy dtype. Numbers are stored little-endian."""
     if dtype.name in _NAMED and dtype.name not in _TORCH_ONLY:
         return _NAMED[dtype.name]
     return verbatim(dtype)
 
 
-def verbatim(dtype: np.dtype[Any]) -> DType:
+def verbatim(dtype: np.dtype[np.generic]) -> DType:
     if not dtype.hasobject and dtype.itemsize and dtype.type.__module__ == "numpy":
         stored = _NUMPY_PREFIX + json.dumps(dtype.descr if dtype.names else dtype.str)
         if _parse_numpy(stored) == dtype:
@@ -147,7 +147,7 @@ def after_option(stored: DType, option: DType | None) -> DType:
     return option if option is not None and stored.family == "float" else stored
 
 
-def _parse_numpy(name: str) -> np.dtype[Any]:
+def _parse_numpy(name: str) -> np.dtype[np.generic]:
     def fields(description: Any) -> Any:
         if isinstance(description, str):
             return description

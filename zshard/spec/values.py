@@ -20,10 +20,10 @@ import numpy as np
 
 from zshard.errors import UnsupportedValueError
 from zshard.spec import dtypes
-from zshard.tree.trees import NESTING, Group, Path, descend, name_of
+from zshard.tree.trees import NESTING, Group, Path, Tree, descend, name_of
 
 Json: TypeAlias = Any
-Readers: TypeAlias = Mapping[str, Callable[[Json], Any]]
+Readers: TypeAlias = Mapping[str, Callable[[Json], object]]
 
 _EXACT_IN_JSON = 1 << 53
 
@@ -62,7 +62,7 @@ class Unreadable:
 canonical = json.JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False).encode
 
 
-def _to_base64(data: Any) -> str:
+def _to_base64(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode()
 
 
@@ -93,7 +93,7 @@ def _write_numpy_scalar(scalar: np.generic) -> Json:
     return [dtypes.of_numpy(array.dtype).name, _to_base64(array.tobytes())]
 
 
-def _write_numpy_dtype(dtype: np.dtype[Any]) -> str:
+def _write_numpy_dtype(dtype: np.dtype[np.generic]) -> str:
     return dtypes.of_numpy(dtype).name if dtype.isnative else dtypes.verbatim(dtype).name
 
 
@@ -103,7 +103,7 @@ def _read_bytes_io(parts: Json) -> io.BytesIO:
     return stream
 
 
-def _read_numpy_scalar(parts: Json) -> Any:
+def _read_numpy_scalar(parts: Json) -> object:
     (scalar,) = np.frombuffer(_from_base64(parts[1]), dtypes.named(parts[0]).numpy)
     return scalar
 
@@ -118,7 +118,7 @@ def _read_torch(parts: Json) -> TorchValue:
 
 
 # Each type's tag, and its way to and from the JSON under the tag.
-_SIMPLE: dict[type, tuple[str, Callable[[Any], Json], Callable[[Json], Any]]] = {
+_SIMPLE: dict[type, tuple[str, Callable[[Any], Json], Callable[[Json], object]]] = {
     int: ("int", hex, lambda text: int(text, 16)),
     float: ("float", _float_text, _text_float),
     str: (
@@ -141,18 +141,18 @@ _SIMPLE: dict[type, tuple[str, Callable[[Any], Json], Callable[[Json], Any]]] = 
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, tuple, bool)}
 
 
-def _pairs(flat: list[Any]) -> dict[Any, Any]:
+def _pairs(flat: list[object]) -> dict[object, object]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
-def _read_ordered(members: list[Any]) -> OrderedDict[Any, Any]:
+def _read_ordered(members: list[object]) -> OrderedDict[object, object]:
     ordered = OrderedDict(_pairs(members[1:]))
     if members[0] is not None:
         ordered._metadata = members[0]  # type: ignore[attr-defined]
     return ordered
 
 
-def _factory_name(mapping: defaultdict[Any, Any]) -> list[str | None]:
+def _factory_name(mapping: defaultdict[object, object]) -> list[str | None]:
     factory = mapping.default_factory
     if factory is not None and factory not in _FACTORIES.values():
         raise UnsupportedValueError("its default factory is code; convert it to a dict")
@@ -190,7 +190,7 @@ _SIMPLE_READERS = {tag: read for tag, _, read in _SIMPLE.values()}
 _COMPOSITE_READERS = {tag: read for tag, _, read in _COMPOSITE.values()}
 
 
-def encode(value: Any, path: Path = ()) -> Json:
+def encode(value: Tree, path: Path = ()) -> Json:
     """The JSON for a plain value. Anything else is refused by name."""
     kind = type(value)
     if value is None or kind is bool or (kind is int and abs(value) < _EXACT_IN_JSON):
@@ -225,7 +225,7 @@ def encode(value: Any, path: Path = ()) -> Json:
     return {tag: [encode(part, path) for part in leading] + _encode_members(value, path)}
 
 
-def _encode_members(value: Any, path: Path) -> list[Json]:
+def _encode_members(value: object, path: Path) -> list[Json]:
     if isinstance(value, dict):
         return [encode(part, descend(path, pair[0])) for pair in value.items() for part in pair]
     if not isinstance(value, list | tuple | deque | set | frozenset):
@@ -235,7 +235,7 @@ def _encode_members(value: Any, path: Path) -> list[Json]:
     return sorted(members, key=canonical) if isinstance(value, set | frozenset) else members
 
 
-def decode(document: Json, readers: Readers | None = None, depth: int = 0) -> Any:
+def decode(document: Json, readers: Readers | None = None, depth: int = 0) -> Tree:
     """The value that `encode` wrote. `readers` gives meaning to further tags."""
     kind = type(document)
     if document is None or kind in (str, int, bool):

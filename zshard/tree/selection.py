@@ -1,203 +1,147 @@
-"""`select=` and `rename=`: which leaves of a tree are wanted, and under what names."""
+"""`select=`: which leaves of a tree are wanted. With `rename=`, also under what names."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Mapping
-from fnmatch import translate
-from itertools import takewhile
-from operator import eq
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from zshard.errors import MismatchError, UnsupportedValueError, listing, nearest
 from zshard.tree import trees
-from zshard.tree.trees import Group, Path
+from zshard.tree.patterns import Patterns
+from zshard.tree.renaming import Rename, Renaming
+from zshard.tree.trees import Group, Path, Tree
 
-Select = str | Iterable[str] | None
-Rename = Callable[[str], str] | Mapping[str, str] | None
+__all__ = ["Rename", "Select", "Selection"]
+
+Select = str | Iterable[str] | Callable[[str], object] | None
 
 _DROPPED = object()
+_FUNCTION = "\0function"  # stands for a function among the patterns that matched nothing
+
+
+class _ByPatterns:
+    """A pattern that matches a group selects all below it."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self._patterns = Patterns(patterns)
+        self.unmatched = dict.fromkeys(self._patterns.all)
+        self.may_reach = self._patterns.may_reach
+
+    def chooses(self, name: str, is_group: bool) -> bool:
+        matching = self._patterns.matching(name)
+        for pattern in matching:
+            self.unmatched.pop(pattern, None)
+        return bool(matching)
+
+    def covers(self, name: str, is_group: bool) -> bool:
+        levels = name.split("/")
+        above = ("/".join(levels[:depth]) for depth in range(1, len(levels) + 1))
+        return any(map(self._patterns.matching, above))
+
+
+class _ByFunction:
+    """A function is asked only about leaves: "no bias in its name" is true of most groups."""
+
+    def __init__(self, function: Callable[[str], object]) -> None:
+        self._function = function
+        self._groups: set[str] = set()
+        self.unmatched = {_FUNCTION: None}
+
+    def may_reach(self, name: str) -> bool:
+        return True
+
+    def chooses(self, name: str, is_group: bool) -> bool:
+        if is_group:
+            self._groups.add(name)
+        elif self._function(name):
+            self.unmatched.clear()
+            return True
+        return False
+
+    def covers(self, name: str, is_group: bool) -> bool:
+        return not is_group and name not in self._groups and bool(self._function(name))
+
+
+def _chooser(select: Select) -> _ByPatterns | _ByFunction | None:
+    if select is None:
+        return None
+    if callable(select):
+        return _ByFunction(select)
+    is_list = isinstance(select, Iterable) and not isinstance(select, str)
+    given: list[object] = [*select] if is_list else [select]
+    patterns = [pattern for pattern in given if isinstance(pattern, str)]
+    if not patterns or len(patterns) < len(given):
+        raise UnsupportedValueError(
+            "select= takes a pattern or a list of patterns, or a function of the name, "
+            f"not {select!r:.200}"
+        )
+    return _ByPatterns(patterns)
 
 
 class Selection:
-    """Prunes and renames a tree, and then tells which new names the selection speaks for."""
+    """Prunes and renames a tree, and can then tell which targets must be loaded from it."""
 
     def __init__(self, select: Select = None, rename: Rename = None) -> None:
-        self._patterns = None if select is None else _compile(select)
-        self._rename = _checked(rename)
-        self._moves = {("", "")}
-        self._matched: set[str] = set()
+        self._chooser = _chooser(select)
+        self._renaming = Renaming(rename)
 
     @property
     def prunes(self) -> bool:
-        return self._patterns is not None
+        return self._chooser is not None
 
-    def apply(self, tree: Any) -> Any:
+    def apply(self, tree: Tree) -> Tree:
         pruned = self.prune(tree)
         self.require_matches(self.unmatched(), tree)
-        return pruned if self._rename is None else self._renamed(pruned)
+        return self._renaming.apply(pruned)
 
-    def prune(self, tree: Any) -> Any:
-        if self._patterns is None:
+    def prune(self, tree: Tree) -> Tree:
+        if self._chooser is None:
             return tree
-        pruned = self._prune(tree, (), False)
+        pruned = _prune(self._chooser, tree, (), False)
         return Group() if pruned is _DROPPED else pruned
 
     def unmatched(self) -> list[str]:
-        return [pattern for pattern in self._patterns or () if pattern not in self._matched]
+        """The patterns that have matched nothing in any tree pruned so far."""
+        return [] if self._chooser is None else list(self._chooser.unmatched)
 
     @staticmethod
-    def require_matches(unmatched: list[str], tree: Any) -> None:
-        if unmatched:
-            names = [trees.name_of(path) for path, _ in trees.leaves(tree)]
-            hint = nearest(unmatched[0].strip("*"), names) or f", such as {listing(names[:3])}"
-            if whole := [name for name in names if unmatched[0].startswith(f"{name}/")]:
-                hint = f". {whole[0]!r} is one value, or one for each rank, and is selected whole"
+    def require_matches(unmatched: list[str], tree: Tree) -> None:
+        if not unmatched:
+            return
+        names = [trees.name_of(path) for path, _ in trees.leaves(tree)]
+        if unmatched == [_FUNCTION]:
             raise MismatchError(
-                f"select={listing(unmatched)} matches nothing. A pattern must match a whole "
-                f"name or group{hint}"
+                "select= matches nothing: the function is true for none of the names, "
+                f"which are like {listing(names[:3])}"
             )
+        hint = nearest(unmatched[0].strip("*"), names) or f", such as {listing(names[:3])}"
+        if whole := [name for name in names if unmatched[0].startswith(f"{name}/")]:
+            hint = f". {whole[0]!r} is one value, or one for each rank, and is selected whole"
+        raise MismatchError(
+            f"select={listing(unmatched)} matches nothing. A pattern must match a whole "
+            f"name or group{hint}"
+        )
 
-    def covers(self, name: str) -> bool:
-        """Whether a target of this name lies inside the selection, and so has to be stored."""
-        if self._patterns is None:
-            return True
-        for old, new in self._moves:
-            if name.startswith(new) and self._leads_to(source := old + name[len(new) :], name):
-                levels = source.split("/")
-                for depth in range(1, len(levels) + 1):
-                    stored = "/".join(levels[:depth])
-                    if any(regex.match(stored) for regex in self._patterns.values()):
-                        return True
-        return False
-
-    def _leads_to(self, source: str, name: str) -> bool:
-        if not isinstance(self._rename, Mapping):
-            return True  # a function is known only by the moves that it was seen to make
-        return self._new_name(f"{source}/", set()) == f"{name}/"
+    def covers(self, name: str, *, is_group: bool = False) -> bool:
+        """Whether all of a target of this name is selected, and so has to be stored."""
+        chooser = self._chooser
+        return chooser is None or any(
+            chooser.covers(source, is_group) for source in self._renaming.sources(name)
+        )
 
     def may_reach(self, name: str) -> bool:
         """Whether a stored name, or any below it, could be selected."""
-        if self._patterns is None:
-            return True
-        for pattern in self._patterns:
-            start, *wild = re.split(r"[*?\[]", pattern.rstrip("/"))
-            start += "" if wild else "/"
-            if start.startswith(f"{name}/") or f"{name}/".startswith(start):
-                return True
-        return False
-
-    def _prune(self, node: Any, path: Path, chosen: bool) -> Any:
-        assert self._patterns is not None
-        if path:
-            name = trees.name_of(path)
-            matching = [pattern for pattern, regex in self._patterns.items() if regex.match(name)]
-            self._matched.update(matching)
-            chosen = chosen or bool(matching)
-        members = list(trees.children(node) or ())
-        if not members or (chosen and not self.unmatched()):
-            return node if chosen else _DROPPED
-        pruned = [(key, self._prune(m, trees.descend(path, key), chosen)) for key, m in members]
-        if all(after is before for (_, after), (_, before) in zip(pruned, members, strict=True)):
-            return node
-        kept = Group((trees.plain_key(key), m) for key, m in pruned if m is not _DROPPED)
-        return kept or _DROPPED
-
-    def _renamed(self, tree: Any) -> Any:
-        entries, sources, used = [], dict[str, str](), set[str]()
-        if callable(self._rename):
-            self._moves.clear()
-        for path, leaf in trees.leaves(tree):
-            old = trees.name_of(path)
-            new = self._new_name(old, used)
-            if new.startswith("/") and not old.startswith("/"):
-                raise MismatchError(f"rename= turns {old!r} into {new!r}; end the prefix with '/'")
-            if sources.setdefault(new, old) != old:
-                raise MismatchError(
-                    f"rename= gives both {sources[new]!r} and {old!r} the name {new!r}"
-                )
-            shared = sum(takewhile(bool, map(eq, old[::-1], new[::-1])))
-            if callable(self._rename):
-                self._moves.add((old[: len(old) - shared], new[: len(new) - shared]))
-            entries.append((path if new == old else _respell(path, new), leaf))
-        if isinstance(self._rename, Mapping):
-            self._moves.update(self._rename.items())
-            if idle := [prefix for prefix in self._rename if prefix not in used]:
-                raise MismatchError(
-                    f"rename= has prefixes that start no name: {listing(idle)}. "
-                    f"The names start like {listing(list(sources.values())[:3])}"
-                )
-        return _carry_types(tree, trees.nest(entries), entries)
-
-    def _new_name(self, old: str, used: set[str]) -> str:
-        if isinstance(self._rename, Mapping):
-            prefixes = [prefix for prefix in self._rename if old.startswith(prefix)]
-            used.update(prefixes)
-            longest = max(prefixes, key=len, default=None)
-            new = old if longest is None else self._rename[longest] + old[len(longest) :]
-        else:
-            assert self._rename is not None
-            new = self._rename(old)
-        if not isinstance(new, str) or (old and not new):
-            raise MismatchError(
-                f"rename= turned {old!r} into {new!r}, which is not a name; "
-                "to leave entries out, use select="
-            )
-        return new
+        return self._chooser is None or self._chooser.may_reach(name)
 
 
-def _respell(path: Path, name: str) -> Path:
-    """The path for a new name. Levels at either end that read the same keep their typed keys."""
-    head: list[Any] = []
-    tail: list[Any] = []
-    keys = list(path)
-    while keys and name.endswith(f"/{keys[-1]}"):
-        name = name.removesuffix(f"/{keys[-1]}")
-        tail.insert(0, keys.pop())
-    while keys and name.startswith(f"{keys[0]}/"):
-        name = name.removeprefix(f"{keys[0]}/")
-        head.append(keys.pop(0))
-    middle = [key for key in keys if str(key) == name][-1:] or name.split("/")
-    return (*head, *middle, *tail)
-
-
-def _carry_types(old_tree: Any, new_tree: Any, entries: list[tuple[Path, Any]]) -> Any:
-    """Give each renamed dict the type of the dict that its members came from."""
-    origins: dict[Path, Any] = {}
-    for (old, _), (new, _) in zip(trees.leaves(old_tree), entries, strict=True):
-        for up in range(1, min(len(old), len(new)) + 1):
-            if new[:-up] not in origins:
-                origins[new[:-up]] = trees.at(old_tree, old[:-up])
-
-    def retyped(node: Any, path: Path) -> Any:
-        members = trees.children(node)
-        if not members:
-            return node
-        like = origins.get(path, node)
-        if (type(like) in trees.DICTS) != (type(node) in trees.DICTS):
-            like = node
-        return trees.rebuild(like, [(key, retyped(m, (*path, key))) for key, m in members])
-
-    return retyped(new_tree, ())
-
-
-def _compile(select: Any) -> dict[str, re.Pattern[str]]:
-    patterns = (
-        list(select) if isinstance(select, Iterable) and not isinstance(select, str) else [select]
-    )
-    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
-        raise UnsupportedValueError(
-            f"select= takes a pattern or a list of patterns, not {select!r}"
-        )
-    return {pattern: re.compile(translate(pattern.rstrip("/") or pattern)) for pattern in patterns}
-
-
-def _checked(rename: Rename) -> Rename:
-    if isinstance(rename, Mapping):
-        if all(isinstance(text, str) for pair in rename.items() for text in pair):
-            return rename or None
-    elif rename is None or callable(rename):
-        return rename
-    raise UnsupportedValueError(
-        f"rename= takes a function, or a dict from old to new prefixes, not {rename!r}"
-    )
+def _prune(chooser: _ByPatterns | _ByFunction, node: Tree, path: Path, chosen: bool) -> Tree:
+    members = list(trees.children(node) or ())
+    if path and chooser.chooses(trees.name_of(path), bool(members)):
+        chosen = True
+    # Below a chosen group there is nothing to learn, except that another pattern matches too.
+    if not members or (chosen and not chooser.unmatched):
+        return node if chosen else _DROPPED
+    pruned = [(key, _prune(chooser, m, trees.descend(path, key), chosen)) for key, m in members]
+    if all(after is before for (_, after), (_, before) in zip(pruned, members, strict=True)):
+        return node
+    kept = Group((trees.plain_key(key), m) for key, m in pruned if m is not _DROPPED)
+    return kept or _DROPPED

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from zshard.errors import MismatchError, UnsupportedValueError
 
-Path = tuple[Any, ...]
+Path = tuple[Hashable, ...]
 Tree: TypeAlias = Any  # nested containers, with leaves of any type
 NESTING = 64  # the deepest that a state may be
 
 
-class Group(dict[Any, Any]):
+class Group(dict[Any, Tree]):
     """A dict that is taken key by key even when it holds no tensors, and is never one value.
 
     Modules, optimizers and containers that `select` has pruned are groups.
@@ -36,10 +36,10 @@ SEQUENCES = frozenset({list, tuple, deque})
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
-def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
+def children(node: Tree) -> Iterable[tuple[Hashable, Tree]] | None:
     """A container's keys and members, or None for a leaf. A run of scalars is one leaf."""
     if type(node) in DICTS:
-        items: Iterable[tuple[Any, Any]] = node.items()
+        items: Iterable[tuple[Hashable, Tree]] = node.items()
         return items
     if type(node) in SEQUENCES and not _SCALARS.issuperset(map(type, node)):
         key = TupleIndex if type(node) is tuple else Index
@@ -47,7 +47,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-def rebuild(like: Any, items: Iterable[tuple[Any, Any]]) -> Any:
+def rebuild(like: Tree, items: Iterable[tuple[Hashable, Tree]]) -> Tree:
     """A new container of the same type as `like`."""
     if type(like) in (dict, Group):
         return type(like)(items)
@@ -65,7 +65,7 @@ def name_of(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def descend(path: Path, key: Any) -> Path:
+def descend(path: Path, key: Hashable) -> Path:
     if len(path) >= NESTING:
         raise UnsupportedValueError(
             f"{name_of(path[:4])!r} is nested over {NESTING} levels deep, or contains itself"
@@ -73,7 +73,7 @@ def descend(path: Path, key: Any) -> Path:
     return (*path, key)
 
 
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
     """Every leaf in order, with its path. An empty container is a leaf."""
     members = children(node)
     if not members:
@@ -84,11 +84,11 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(
-    function: Callable[[Path, Any], Any], tree: Any, *, keep_groups: bool = False
-) -> Any:
+    function: Callable[[Path, Tree], Tree], tree: Tree, *, keep_groups: bool = False
+) -> Tree:
     """Copy a tree with each leaf replaced. Groups become plain dicts, unless they are kept."""
 
-    def mapped(node: Any, path: Path) -> Any:
+    def mapped(node: Tree, path: Path) -> Tree:
         members = children(node)
         if members is None:
             return function(path, node)
@@ -98,27 +98,27 @@ def map_leaves(
     return mapped(tree, ())
 
 
-def holds(node: Any, wanted: Callable[[Any], bool]) -> bool:
+def holds(node: Tree, wanted: Callable[[Tree], bool]) -> bool:
     return any(wanted(leaf) for _, leaf in leaves(node))
 
 
-def at(node: Any, path: Path) -> Any:
+def at(node: Tree, path: Path) -> Tree:
     for key in path:
         node = node[key]
     return node
 
 
-def nest(entries: Iterable[tuple[Path, Any]]) -> Any:
+def nest(entries: Iterable[tuple[Path, Tree]]) -> Tree:
     """Build a tree from paths. A level whose keys are all positions becomes a list or tuple."""
     root = Group()
     for path, leaf in entries:
-        level = root
+        level: Tree = root
         for depth, key in enumerate(path, 1):
             if key in level and (depth == len(path) or type(level[key]) is not Group):
                 raise MismatchError(f"two entries would both be named {name_of(path[:depth])!r}")
             level = level.setdefault(key, leaf if depth == len(path) else Group())
 
-    def settle(level: Any) -> Any:
+    def settle(level: Tree) -> Tree:
         if type(level) is not Group:
             return level
         if level and all(isinstance(key, Index) and key < len(level) for key in level):
@@ -128,12 +128,12 @@ def nest(entries: Iterable[tuple[Path, Any]]) -> Any:
     return settle(root)
 
 
-def with_indices(path: Iterable[Any]) -> Path:
+def with_indices(path: Iterable[Hashable]) -> Path:
     """A path from DCP, in which every int is a position in a list."""
     return tuple(Index(key) if type(key) is int else key for key in path)
 
 
-def plain_key(key: Any) -> Any:
+def plain_key(key: Hashable) -> Hashable:
     return int(key) if isinstance(key, Index) else key
 
 

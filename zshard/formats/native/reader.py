@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
 
 from zshard.engine.executor.chunks import blaming
 from zshard.formats.contents import Contents, LargeValue, RankValues
@@ -15,6 +15,7 @@ from zshard.spec.limits import is_within
 from zshard.spec.manifest import Catalog, Manifest, RankDocument, parsing
 from zshard.spec.values import Json
 from zshard.storage.store import Store
+from zshard.tree.trees import Tree
 
 
 def open_stored(store: Store, root: bytes) -> Contents:
@@ -55,7 +56,9 @@ def _refresh(store: Store, documents: _RankDocuments, checksum: int) -> bool:
     return crc32c(store.get(keys.METADATA, limits.DOCUMENT_BYTES) or b"") == checksum
 
 
-def _decode(document: Json, origin: Origin, catalog: Catalog, **readers: Any) -> Any:
+def _decode(
+    document: Json, origin: Origin, catalog: Catalog, **readers: Callable[[Json], object]
+) -> Tree:
     arrays: dict[int, StoredArray] = {}
 
     def array(number: Json) -> StoredArray:
@@ -75,7 +78,7 @@ class _RankDocuments:
         self._read = lru_cache(maxsize=4)(self._fetch)
         self.forget = self._read.cache_clear
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _RankDocuments, (self._origin,)  # a cache does not pickle
 
     def _key(self, rank: int) -> str:
@@ -88,7 +91,7 @@ class _RankDocuments:
                 raise FileNotFoundError
         return RankDocument.decode(data, self._origin.save_id, rank, store.where(key))
 
-    def value(self, number: int, rank: int) -> Any:
+    def value(self, number: int, rank: int) -> Tree:
         catalog, stored, table = self._read(rank)
         with parsing(self._origin.store.where(self._key(rank))):
             return _decode(stored[str(number)], self._origin._replace(own_table=table), catalog)
