@@ -73,6 +73,7 @@ def carrier(itemsize: int) -> np.dtype[np.generic]:
 
 _TORCH_ONLY = {
     "complex32": 4,
+    "bcomplex32": 4,
     "bits16": 2,
     **dict.fromkeys(["float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2"], 1),
     **{f"{sign}int{bits}": 1 for sign in ("", "u") for bits in range(1, 8)},
