@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import obstore
 
 from zshard.errors import StorageError
 
+Client: TypeAlias = obstore.store.ObjectStore
+
 _FSSPEC_NAMES = {"key": "access_key_id", "secret": "secret_access_key", "anon": "skip_signature"}
 _first_user: int | None = None
-_clients: list[tuple[str, Mapping[str, Any], Any]] = []
+_clients: list[tuple[str, Mapping[str, Any], Client]] = []
 
 
-def client_for(bucket: str, options: Mapping[str, Any]) -> Any:
+def client_for(bucket: str, options: Mapping[str, Any]) -> Client:
     """One client, with its connections, for each bucket and set of options in this process."""
     global _first_user
     _first_user = _first_user or os.getpid()

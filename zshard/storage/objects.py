@@ -12,7 +12,7 @@ import obstore
 from obstore import exceptions
 
 from zshard.errors import StorageError, UnsupportedValueError, ZshardError
-from zshard.storage.clients import client_for, forget_clients
+from zshard.storage.clients import Client, client_for, forget_clients
 from zshard.storage.commit.in_place import InPlace
 from zshard.storage.read_ahead import ReadAhead
 from zshard.storage.retries import with_retries
@@ -81,7 +81,7 @@ class ObjectStore(Store):
     def retrying(self, work: Callable[[], T]) -> T:
         return with_retries(work, self._options.get("retry_config"))
 
-    def _call(self, doing: str, key: str, request: Callable[[Any, str], T]) -> T:
+    def _call(self, doing: str, key: str, request: Callable[[Client, str], T]) -> T:
         try:
             return self.retrying(lambda: request(*self.client_and_path(key)))
         except ZshardError:
@@ -105,7 +105,7 @@ class ObjectStore(Store):
         forget_clients()
         return StorageError(f"cannot {doing} {self.where(key)}: {reason}")
 
-    def client_and_path(self, key: str) -> tuple[Any, str]:
+    def client_and_path(self, key: str) -> tuple[Client, str]:
         return client_for(self._bucket, self._options), self._path(key)
 
     def open(self, key: str) -> Blob:
@@ -116,7 +116,7 @@ class ObjectStore(Store):
         if max(starts) >= 1 << 62:
             raise EOFError
 
-        def fetch(client: Any, path: str) -> list[obstore.Bytes]:
+        def fetch(client: Client, path: str) -> list[obstore.Bytes]:
             return obstore.get_ranges(client, path, starts=starts, lengths=lengths, coalesce=0)
 
         replies = [memoryview(reply) for reply in self._call("read", key, fetch)]
@@ -131,7 +131,7 @@ class ObjectStore(Store):
     def _write(self, key: str, produce: Producer, size: int) -> None:
         part = max(_PART_BYTES, size // _MOST_PARTS)
 
-        def upload(client: Any, path: str) -> None:
+        def upload(client: Client, path: str) -> None:
             if size <= part:
                 obstore.put(client, path, b"".join(map(bytes, produce())), use_multipart=False)
                 return
@@ -168,7 +168,7 @@ class ObjectStore(Store):
         return folders, [path.rpartition("/")[2] for path in files]
 
     def delete(self, keys: Sequence[str]) -> None:
-        def remove(client: Any, paths: list[str]) -> None:
+        def remove(client: Client, paths: list[str]) -> None:
             try:
                 obstore.delete(client, paths)
             except FileNotFoundError:  # Google and Azure report objects that are already gone
@@ -201,7 +201,7 @@ class _Object:
             size = int(self._store._call("read", self._key, obstore.head)["size"])
             return read_bytes(self, max(size - length, 0), min(length, size))
 
-        def fetch(client: Any, path: str) -> bytes:
+        def fetch(client: Client, path: str) -> bytes:
             return bytes(obstore.get(client, path, options={"range": {"suffix": length}}).bytes())
 
         try:
