@@ -3,8 +3,10 @@
 import hashlib
 import os
 from numbers import Real
+from typing import cast
 
 from zshard.coordination.coordinator import Coordinator
+from zshard.coordination.key_value_store import KeyValueStore
 from zshard.coordination.store_coordinator import StoreCoordinator, in_contact
 from zshard.errors import UnsupportedValueError
 from zshard.handlers.process_group import process_place
@@ -29,8 +31,8 @@ def next_coordinator(label: str, group: object, collective: bool, timeout: objec
     with in_contact():
         while True:
             number = groups.key_value_store(prefix).add(f"saves/{rank}", 1)
-            coordinator = StoreCoordinator(
-                groups.key_value_store(f"{prefix}/{number}"), members, rank, float(seconds), label
-            )
+            # torch's stubs say that `set` takes only text, but it takes bytes too.
+            store = cast(KeyValueStore, groups.key_value_store(f"{prefix}/{number}"))
+            coordinator = StoreCoordinator(store, members, rank, float(seconds), label)
             if not coordinator.is_for_an_abandoned_save():
                 return coordinator
