@@ -12,6 +12,7 @@ def needs_torch(version, feature):
 
 hsdp_on_cpu = needs_torch("2.8", "gloo's AVG, which HSDP trains with,")
 uneven_fsdp2_over_tp = needs_torch("2.8", "uneven FSDP2 over tensor parallelism")
+gathers_fsdp2_over_tp = needs_torch("2.10", "a correct full_tensor for uneven FSDP2 over TP")
 
 # On the CPU, torch 2.6 takes gathering a parameter again in the backward pass for a change to it.
 FSDP2_OPTIONS = {"reshard_after_forward": False} if torch.__version__ < "2.7" else {}

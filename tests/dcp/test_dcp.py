@@ -11,7 +11,7 @@ import zshard.dcp
 from tests.models import Model, gathered, parallelise, train, training_state
 from tests.ranks import run_ranks
 from tests.support import assert_same, files_in, flip_bit
-from tests.torch_versions import hsdp_on_cpu, needs_torch, uneven_fsdp2_over_tp
+from tests.torch_versions import gathers_fsdp2_over_tp, hsdp_on_cpu, needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -67,7 +67,7 @@ def load(rank, path, how, layout, size):
         pytest.param(
             "process", 2, "zshard", "single", 1, marks=needs_torch("2.7", "saves in a process")
         ),
-        pytest.param("zshard", 3, "dcp", "fsdp2+tp", 4, marks=uneven_fsdp2_over_tp),
+        pytest.param("zshard", 3, "dcp", "fsdp2+tp", 4, marks=gathers_fsdp2_over_tp),
         ("zshard", 2, "dcp", "pipeline", 2),
         ("zshard", 2, "flattened", "fsdp2", 2),
     ],

@@ -9,12 +9,12 @@ import zshard
 from tests.models import Model, gathered, parallelise, train, training_state
 from tests.ranks import run_ranks
 from tests.support import assert_same
-from tests.torch_versions import hsdp_on_cpu, uneven_fsdp2_over_tp
+from tests.torch_versions import gathers_fsdp2_over_tp, hsdp_on_cpu
 
 LAYOUTS = [
     ("fsdp2", 2),
     pytest.param("hsdp", 4, marks=hsdp_on_cpu),
-    pytest.param("fsdp2+tp", 4, marks=uneven_fsdp2_over_tp),
+    pytest.param("fsdp2+tp", 4, marks=gathers_fsdp2_over_tp),
     ("pipeline", 2),
     ("single", 1),
     ("ddp", 2),
