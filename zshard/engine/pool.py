@@ -7,17 +7,16 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from zshard.engine.scratch import own_scratch
+from zshard.storage import cancellation
+from zshard.storage.cancellation import Cancellation
 
 T = TypeVar("T")
 
 THREAD_NAME = "zshard-io"
-
-
-class _Stopped(Exception):
-    """Ends a task whose sibling has failed."""
 
 
 class Pool:
@@ -30,20 +29,20 @@ class Pool:
 
     def __init__(self, size: int, advance: Callable[[int], None]) -> None:
         self._advance = advance
-        self._stopping = False
+        self._cancellation = Cancellation()
         self._lock = threading.Lock()
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no threads while exiting
             for _ in range(size):
-                thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
+                work = partial(self._cancellation.context().run, self._work)
+                thread = threading.Thread(target=work, name=THREAD_NAME, daemon=True)
                 thread.start()
                 self._threads.append(thread)
         self.size = len(self._threads)
 
     def advance(self, nbytes: int) -> None:
-        if self._stopping:
-            raise _Stopped
+        cancellation.check()
         with self._lock:
             self._advance(nbytes)
 
@@ -52,6 +51,7 @@ class Pool:
 
         def call() -> None:
             try:
+                cancellation.check()
                 with own_scratch():
                     result = function(*args)
                 future.set_result(result)
@@ -72,7 +72,7 @@ class Pool:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stopping = True
+        self._cancellation.requested = True
         for _ in self._threads:
             self._queue.put(None)
         for thread in self._threads:
