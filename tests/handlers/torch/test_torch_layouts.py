@@ -23,7 +23,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import zshard
 from tests.ranks import run_ranks
 from tests.support import assert_same
-from tests.torch_versions import uneven_fsdp2_over_tp
+from tests.torch_versions import needs_torch, uneven_fsdp2_over_tp
 
 
 def numbered(rows):
@@ -62,6 +62,22 @@ def test_uneven_fsdp2_over_tensor_parallelism(path, dp, sizes):
     assert_same(
         zshard.load_sharded(path), {f"{rows}.weight": numbered(rows).weight for rows in sizes}
     )
+
+
+def strided_with_its_order(rank, path):
+    from torch.distributed.tensor._dtensor_spec import ShardOrderEntry
+
+    mesh, placements = init_device_mesh("cpu", (2, 2)), [_StridedShard(0, split_factor=2), Shard(0)]
+    w = DTensor.from_local(torch.zeros(2), mesh, placements, shape=(8,), stride=(1,))
+    w._spec.shard_order = (ShardOrderEntry(0, (1, 0)),)  # as torch 2.10 does
+    zshard.load_sharded(path, {"w": w})
+    return w.to_local().tolist()
+
+
+@needs_torch("2.10", "an order of shards")
+def test_an_order_that_repeats_a_strided_shard_applies_once(path):
+    zshard.save_sharded(path, {"w": torch.arange(8.0)})
+    assert run_ranks(4, strided_with_its_order, path) == [[0, 1], [4, 5], [2, 3], [6, 7]]
 
 
 def strided(rank, path):

@@ -85,8 +85,11 @@ def dtensor_spec(tensor: DTensor) -> DTensorSpec:
 
 
 def split_orders(spec: DTensorSpec) -> tuple[SplitOrder, ...]:
-    """Older torch records none, and always splits in the order of the mesh's axes."""
-    return getattr(spec, "shard_order", None) or ()
+    """The orders that the placements do not already express. Older torch records none."""
+    orders: tuple[SplitOrder, ...] = getattr(spec, "shard_order", None) or ()
+    # torch 2.10 also records the order that a strided shard stands for, which must not apply twice.
+    may_repeat = orders and getattr(spec, "use_strided_shard_as_shard_order", True)
+    return () if may_repeat and any(map(is_strided_shard, spec.placements)) else orders
 
 
 def is_strided_shard(placement: Placement) -> TypeGuard[_StridedShard]:
