@@ -158,6 +158,8 @@ def test_numpy_states_import_neither_torch_nor_dask_array(tmp_path):
 
 
 ARRAY_HANDLER = """
+import weakref
+
 import numpy as np
 
 from zshard.handlers import table
@@ -184,3 +186,9 @@ def test_a_file_added_to_the_folder_is_found_with_no_other_edit(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert output.strip() == "[1.0, 2.0]"
+
+
+def test_a_module_behind_a_proxy_loads(path):
+    zshard.save_sharded(path, saved := torch.nn.Linear(2, 2))
+    zshard.load_sharded(path, weakref.proxy(target := torch.nn.Linear(2, 2)))
+    assert torch.equal(target.weight, saved.weight)

@@ -44,13 +44,15 @@ def calls_made_by(function):
     return count
 
 
-@pytest.mark.parametrize("spell", [str, glob.escape, "{}*".format, lambda name: f"*{name[3:]}"])
+@pytest.mark.parametrize(
+    "spell",
+    [str, glob.escape, "{}*".format, lambda name: f"*{name[3:]}", lambda name: f"*{name[8:-1]}*"],
+)
 def test_the_work_of_selecting_and_renaming_grows_with_the_names_not_their_square(spell):
+    number = "[{:05}]" if spell is glob.escape else ".{:05}"
+
     def work(count):
-        names = [
-            f"model/layers.{count:04}.{n:05}.w" + "[0]" * (spell is glob.escape)
-            for n in range(count)
-        ]
+        names = [f"model/layers.{count:04}{number.format(n)}.w" for n in range(count)]
         tree = {"model": {name[6:]: 1 for name in names} | {"other": 1}}
 
         def select():
@@ -60,7 +62,7 @@ def test_the_work_of_selecting_and_renaming_grows_with_the_names_not_their_squar
 
         return calls_made_by(select)
 
-    assert work(1000) < 12 * work(100)
+    assert work(1500) < 12 * work(150)
 
 
 def not_a_bias(name):
@@ -124,3 +126,45 @@ def test_a_function_that_selects_nothing(path):
     zshard.save_sharded(path, {"bias": 1})
     with pytest.raises(MismatchError, match="true for none of the names.*'bias'"):
         zshard.load_sharded(path, select=not_a_bias)
+
+
+def test_a_function_does_not_hide_another_kind_of_optimizer(path):
+    train(saved := training_state(Model()), 1)
+    zshard.save_sharded(path, saved)
+    state = {"model": (model := Model()), "optim": torch.optim.SGD(model.parameters())}
+    with pytest.raises(MismatchError, match="another kind of optimizer"):
+        zshard.load_sharded(path, state, select=lambda name: True)
+
+
+@pytest.mark.parametrize("selected", [True, False])
+def test_moments_that_are_not_stored_are_cleared_only_if_selected(path, selected):
+    moments = ("step", "exp_avg", "exp_avg_sq")
+    zshard.save_sharded(path, training_state(Model()))
+    train(state := training_state(Model()), 1)
+    zshard.load_sharded(path, state, select=lambda n: selected or not n.endswith(moments))
+    left = {field for fields in state["optim"].state.values() for field in fields}
+    assert left == (set() if selected else set(moments))
+
+
+@pytest.mark.parametrize("wrap", [zshard.PerRank, lambda value: value])
+def test_an_object_that_is_not_stored_is_judged_by_the_names_in_it(path, wrap):
+    zshard.save_sharded(path, {"step": 1})
+    state = {"step": 0, "sched": wrap(training_state(Model())["sched"])}
+    assert zshard.load_sharded(path, state, select=lambda n: "sched/" not in n)["step"] == 1
+    with pytest.raises(MismatchError, match="'sched' is not in the checkpoint"):
+        zshard.load_sharded(path, state, select=lambda n: n in ("step", "sched/last_epoch"))
+
+
+def test_a_function_sees_the_names_inside_a_per_rank_value_and_takes_all_or_none(path):
+    def state(at):
+        return {"step": at, "loader": zshard.PerRank({"at": at, "epoch": at})}
+
+    zshard.save_sharded(path, state(5), select=lambda n: not n.startswith("loader/"))
+    assert zshard.load_sharded(path) == {"step": 5}
+    zshard.save_sharded(path, state(5), overwrite=True)
+    loaded = zshard.load_sharded(path, state(0), select=lambda n: n.startswith("loader/"))
+    assert (loaded["step"], loaded["loader"].value) == (0, {"at": 5, "epoch": 5})
+    loaded = zshard.load_sharded(path, state(0), select=lambda n: not n.startswith("loader/"))
+    assert (loaded["step"], loaded["loader"].value) == (5, {"at": 0, "epoch": 0})
+    with pytest.raises(MismatchError, match="only some of the names in 'loader'"):
+        zshard.load_sharded(path, state(0), select=lambda n: n == "loader/at")

@@ -23,6 +23,7 @@ _Edges: TypeAlias = int | str | Sequence[int] | None
 Chunks: TypeAlias = _Edges | Sequence[_Edges] | Mapping[int, _Edges]
 
 _BLOCK_BYTES = 128 << 20
+_SIZES = "sizes must be whole numbers from 1, or -1 for a whole dim"
 
 
 class _Sliceable:
@@ -77,9 +78,10 @@ def _blocks(array: Array, dtype: DType, chunks: Chunks) -> tuple[Shape, ...]:
         if tuple(map(sum, blocks)) != array.shape or not all(
             is_count(edge) for edges in blocks for edge in edges
         ):
-            raise ValueError("sizes must be whole numbers from 1, or -1 for a whole dim")
+            raise ValueError(_SIZES)
     except (ValueError, TypeError, ArithmeticError, NotImplementedError) as error:
+        reason = _SIZES if isinstance(error, ArithmeticError) else error
         raise UnsupportedValueError(
-            f"chunks={chunks!r} does not divide {array.name!r}, of shape {array.shape}: {error}"
+            f"chunks={chunks!r} does not divide {array.name!r}, of shape {array.shape}: {reason}"
         ) from None
     return blocks

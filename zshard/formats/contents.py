@@ -10,7 +10,7 @@ from zshard.errors import listing, warn
 from zshard.storage.store import Store
 from zshard.tree import trees
 from zshard.tree.selection import Selection
-from zshard.tree.trees import Path, Tree
+from zshard.tree.trees import Indivisible, Path, Tree
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,7 +23,7 @@ class LargeValue:
         return "<a large value>"
 
 
-class RankValues(Mapping[int, Tree]):
+class RankValues(Mapping[int, Tree], Indivisible):
     """A value for each of some ranks, each read only when it is wanted."""
 
     def __init__(self, runs: Sequence[range], read: Callable[[int], Tree]) -> None:
@@ -42,6 +42,9 @@ class RankValues(Mapping[int, Tree]):
 
     def __len__(self) -> int:
         return sum(map(len, self._runs))
+
+    def outline(self) -> Tree:
+        return self[next(iter(self))]
 
     def map(self, function: Callable[[Tree], Tree]) -> RankValues:
         return RankValues(self._runs, lambda rank: function(self._read(rank)))

@@ -63,6 +63,10 @@ class Handler(ABC, Generic[T]):
         """Whether select= can choose names inside it without choosing all of it."""
         return False
 
+    def outline(self, value: T) -> object:
+        """For a value that is stored under several names, a tree with those names."""
+        return None
+
 
 class TensorHandler(Handler[T]):
     """The handler of a type that is stored as one array. Only `describe` has to be written."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from zshard.errors import UnsupportedValueError
 from zshard.handlers.optional import is_a
+from zshard.tree.trees import Indivisible
 
 
 class PerRank:
@@ -26,10 +27,13 @@ class PerRank:
 
 
 @dataclass
-class PerRankTree:
+class PerRankTree(Indivisible):
     """What a save makes of a `PerRank`: a subtree that each rank writes for itself."""
 
     tree: object
+
+    def outline(self) -> object:
+        return self.tree
 
 
 class Merged:

@@ -18,6 +18,10 @@ class PerRankHandler(Handler[PerRank]):
     def expand(self, value: PerRank, path: Path, context: SaveContext) -> object:
         return PerRankTree(context.expand(value.value, path))
 
+    def outline(self, value: PerRank) -> object:
+        inner = table.handler_for(value.value).outline(value.value)
+        return value.value if inner is None else inner
+
     def bind(
         self, target: PerRank, stored: object, path: Path, context: LoadContext, loose: bool
     ) -> Finish:

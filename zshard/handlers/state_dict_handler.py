@@ -26,6 +26,9 @@ class StateDictHandler(Handler[Stateful]):
     def expand(self, value: Stateful, path: Path, context: SaveContext) -> object:
         return context.expand(context.index.include(path, value.state_dict()), path)
 
+    def outline(self, value: Stateful) -> object:
+        return value.state_dict()
+
     def bind(
         self, target: Stateful, stored: object, path: Path, context: LoadContext, loose: bool
     ) -> Finish:

@@ -61,8 +61,9 @@ class Binder:
         return handler.bind(target, stored, path, self, loose)
 
     def _bind_absent(self, target: object, path: Path) -> Finish:
-        name, has_members = name_of(path), table.handler_for(target).has_members(target)
-        if not self.selection.covers(name, is_group=has_members):
+        name, handler = name_of(path), table.handler_for(target)
+        has_members = handler.has_members(target)
+        if not self.selection.covers(name, is_group=has_members, outline=handler.outline(target)):
             if has_members:
                 return self.bind(target, Group(), path)  # names below it may still be selected
         elif table.is_tensor(target):

@@ -24,6 +24,7 @@ from zshard.spec import values
 from zshard.spec.builder import fits_inline
 from zshard.spec.values import Encoded, canonical
 from zshard.tree import trees
+from zshard.tree.selection import Unmatched
 
 
 def _digest(text: str) -> str:
@@ -47,7 +48,7 @@ class LocalPlanner:
         self._first_view: dict[Hashable, str] = {}
         self._add(ROOT, tree)
 
-    def plan(self, unmatched: list[str]) -> LocalPlan:
+    def plan(self, unmatched: Unmatched) -> LocalPlan:
         return LocalPlan(self._descriptions, self._meshes, unmatched)
 
     def find(self, node_id: str) -> object:

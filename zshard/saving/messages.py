@@ -9,6 +9,7 @@ from zshard.geometry.box import Shape
 from zshard.saving.fingerprint import Fingerprint
 from zshard.spec.values import Json
 from zshard.storage.commit.protocol import Ticket
+from zshard.tree.selection import Unmatched
 
 
 class LocalPlan(NamedTuple):
@@ -17,7 +18,7 @@ class LocalPlan(NamedTuple):
     # By node id. Each description stays encoded, so that rank 0 parses equal ones only once.
     descriptions: dict[str, str]
     meshes: dict[str, Shape]  # by mesh id: its ranks, counted within the save, or -1 for others
-    unmatched: list[str]  # select= patterns that matched nothing on this rank
+    unmatched: Unmatched  # select= patterns that matched nothing on this rank
 
 
 class ToCompare(NamedTuple):

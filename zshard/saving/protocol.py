@@ -22,7 +22,7 @@ from zshard.saving.rank_writer import RankWriter
 from zshard.spec.builder import ManifestBuilder
 from zshard.spec.values import Json
 from zshard.storage.store import Store
-from zshard.tree.selection import Selection
+from zshard.tree.selection import Selection, Unmatched
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -35,7 +35,7 @@ class Save:
     coordinator: Coordinator
     target: Store
     tree: object
-    unmatched: list[str]  # select= patterns that matched nothing on this rank
+    unmatched: Unmatched  # select= patterns that matched nothing on this rank
     options: Options
     attrs: Json
     client: Client | None
@@ -105,7 +105,7 @@ class Save:
 
 
 def agree(
-    coordinator: Coordinator, local: LocalPlanner, unmatched: list[str]
+    coordinator: Coordinator, local: LocalPlanner, unmatched: Unmatched
 ) -> GlobalPlanner | None:
     """Merge the ranks' local plans and compare their copies. Only rank 0 gets the planner."""
     planner = None

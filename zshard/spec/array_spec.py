@@ -36,7 +36,7 @@ class ArraySpec:
     def nbytes(self) -> int:
         return math.prod(self.grid.shape) * self.dtype.itemsize
 
-    def extent(self, held: Shape) -> Shape:
+    def padded(self, held: Shape) -> Shape:
         """The stored shape of a chunk that holds this much. A regular grid pads its last chunks."""
         steps = self.grid.steps
         return steps if self.regular and steps is not None else held

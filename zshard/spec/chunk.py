@@ -19,7 +19,7 @@ from zshard.spec.array_spec import BLOSC_LEVEL, ArraySpec
 crc32c = crc32.iscsi
 
 CHECKSUM = struct.Struct("<I")
-ABSENT = 2**64 - 1
+NO_TILE = 2**64 - 1
 _SEALED = 0x48674BC7  # the CRC32C of any bytes followed by their own
 _PLACE = struct.Struct("<QQ")
 _IDENTITY = struct.Struct("<16sIQI")
@@ -63,9 +63,9 @@ def tiling_of(spec: ArraySpec, position: Shape) -> Tiling:
 
 @lru_cache(maxsize=1024)  # an array may have more chunks than this, but has few sizes of them
 def _tiling(spec: ArraySpec, held: Shape) -> Tiling:
-    extent, itemsize, indexed = spec.extent(held), spec.dtype.itemsize, spec.tile is not None
-    tile = extent if spec.tile is None else spec.tile
-    counts, stored = (Box.whole(shape).tiles(tile).size for shape in (extent, held))
+    padded, itemsize, indexed = spec.padded(held), spec.dtype.itemsize, spec.tile is not None
+    tile = padded if spec.tile is None else spec.tile
+    counts, stored = (Box.whole(shape).tiles(tile).size for shape in (padded, held))
     tiles, size = math.prod(counts), math.prod(tile) * itemsize
     blocks = -(-size // spec.block)
     footer = 4 * tiles * blocks + _IDENTITY.size + CHECKSUM.size

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
-_WILDCARD = re.compile(r"[*?\[]")
+# A character that glob.escape put in brackets; a wildcard or a set; or plain text.
+_TOKEN = re.compile(r"\[([*?\[])\]|([*?]|\[!?+\]?+[^\]]*\])|([^*?\[]+|\[)")
+_FEW = 64  # so many runs are quicker to look for than to look up
 
 
 class Prefixes:
@@ -22,33 +24,32 @@ class Prefixes:
 
 
 class Patterns:
-    """`fnmatch` patterns, filed under the literal text at their two ends."""
+    """`fnmatch` patterns, each filed under the rarest text that a match must contain."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.all = list(dict.fromkeys(patterns))
-        self._literal: dict[str, list[str]] = defaultdict(list)
-        self._wild: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for pattern in self.all:
-            text = _trimmed(pattern)
-            if _WILDCARD.search(text):
-                self._wild[_WILDCARD.split(text)[0], re.split(r"[*?\[\]]", text)[-1]].append(
-                    pattern
-                )
+        runs = {pattern: _literal_runs(_trimmed(pattern)) for pattern in self.all}
+        uses = Counter(run for own in runs.values() for run in set(own))
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        self._by_run: dict[str, list[str]] = defaultdict(list)
+        for pattern, own in runs.items():
+            if len(own) == 1:
+                self._by_name[own[0]].append(pattern)
             else:
-                self._literal[text].append(pattern)
-        self._heads = Prefixes(head for head, _ in self._wild)
-        self._reversed_tails = Prefixes(tail[::-1] for _, tail in self._wild)
-        starts = [*(f"{name}/" for name in self._literal), *(head for head, _ in self._wild)]
+                self._by_run[min(own, key=lambda run: (not run, uses[run]))].append(pattern)
+        self._lengths = set(map(len, self._by_run))
+        starts = [own[0] + "/" * (len(own) == 1) for own in runs.values()]
         self._starts = Prefixes(starts)
         self._groups = {start[:at] for start in starts for at, c in enumerate(start) if c == "/"}
 
     def matching(self, name: str) -> list[str]:
-        found = list(self._literal.get(name, ()))
-        for head in self._heads.of(name):
-            for tail in self._reversed_tails.of(name[::-1]):
-                candidates = self._wild.get((head, tail[::-1]), ())
-                found += [each for each in candidates if fnmatchcase(name, _trimmed(each))]
-        return found
+        if len(self._by_run) <= _FEW:
+            runs = {run for run in self._by_run if run in name}
+        else:
+            runs = {name[at : at + n] for n in self._lengths for at in range(len(name) - n + 1)}
+        candidates = (pattern for run in runs for pattern in self._by_run.get(run, ()))
+        wild = [pattern for pattern in candidates if fnmatchcase(name, _trimmed(pattern))]
+        return [*self._by_name.get(name, ()), *wild]
 
     def may_reach(self, name: str) -> bool:
         """Whether a pattern could match this name, a group above it, or a name below it."""
@@ -58,3 +59,13 @@ class Patterns:
 def _trimmed(pattern: str) -> str:
     """A group may be written with a slash at its end."""
     return pattern.rstrip("/") or pattern
+
+
+def _literal_runs(pattern: str) -> list[str]:
+    """The text before, between and after a pattern's wildcards."""
+    runs = [""]
+    for escaped, wildcard, text in _TOKEN.findall(pattern):
+        if wildcard:
+            runs.append("")
+        runs[-1] += escaped + text
+    return runs

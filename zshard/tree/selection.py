@@ -8,14 +8,16 @@ from zshard.errors import MismatchError, UnsupportedValueError, listing, nearest
 from zshard.tree import trees
 from zshard.tree.patterns import Patterns
 from zshard.tree.renaming import Rename, Renaming
-from zshard.tree.trees import Group, Path, Tree
+from zshard.tree.trees import Group, Indivisible, Path, Tree
 
-__all__ = ["Rename", "Select", "Selection"]
+__all__ = ["Rename", "Select", "Selection", "Unmatched"]
 
 Select = str | Iterable[str] | Callable[[str], object] | None
 
+# The patterns that have matched nothing, in which None stands for a function.
+Unmatched = list[str | None]
+
 _DROPPED = object()
-_FUNCTION = "\0function"  # stands for a function among the patterns that matched nothing
 
 
 class _ByPatterns:
@@ -26,13 +28,13 @@ class _ByPatterns:
         self.unmatched = dict.fromkeys(self._patterns.all)
         self.may_reach = self._patterns.may_reach
 
-    def chooses(self, name: str, is_group: bool) -> bool:
+    def chooses(self, name: str, node: Tree, is_group: bool) -> bool:
         matching = self._patterns.matching(name)
         for pattern in matching:
             self.unmatched.pop(pattern, None)
         return bool(matching)
 
-    def covers(self, name: str, is_group: bool) -> bool:
+    def covers(self, name: str, is_group: bool, outline: Tree) -> bool:
         levels = name.split("/")
         above = ("/".join(levels[:depth]) for depth in range(1, len(levels) + 1))
         return any(map(self._patterns.matching, above))
@@ -44,21 +46,33 @@ class _ByFunction:
     def __init__(self, function: Callable[[str], object]) -> None:
         self._function = function
         self._groups: set[str] = set()
-        self.unmatched = {_FUNCTION: None}
+        self.unmatched = dict.fromkeys([None])
 
     def may_reach(self, name: str) -> bool:
         return True
 
-    def chooses(self, name: str, is_group: bool) -> bool:
+    def chooses(self, name: str, node: Tree, is_group: bool) -> bool:
         if is_group:
             self._groups.add(name)
-        elif self._function(name):
+            return False
+        answers = self._answers(name, node.outline() if isinstance(node, Indivisible) else None)
+        if len(answers) > 1:
+            raise MismatchError(
+                f"select= is true for only some of the names in {name!r}, which has a value for "
+                "each rank and is selected whole"
+            )
+        if True in answers:
             self.unmatched.clear()
-            return True
-        return False
+        elif isinstance(node, Indivisible):
+            self._groups.add(name)
+        return True in answers
 
-    def covers(self, name: str, is_group: bool) -> bool:
-        return not is_group and name not in self._groups and bool(self._function(name))
+    def _answers(self, name: str, outline: Tree) -> set[bool]:
+        paths = (path for path, _ in trees.leaves(outline, (name,)))
+        return {bool(self._function(trees.name_of(path))) for path in paths}
+
+    def covers(self, name: str, is_group: bool, outline: Tree) -> bool:
+        return not is_group and name not in self._groups and True in self._answers(name, outline)
 
 
 def _chooser(select: Select) -> _ByPatterns | _ByFunction | None:
@@ -99,33 +113,35 @@ class Selection:
         pruned = _prune(self._chooser, tree, (), False)
         return Group() if pruned is _DROPPED else pruned
 
-    def unmatched(self) -> list[str]:
+    def unmatched(self) -> Unmatched:
         """The patterns that have matched nothing in any tree pruned so far."""
-        return [] if self._chooser is None else list(self._chooser.unmatched)
+        return [] if self._chooser is None else [*self._chooser.unmatched]
 
     @staticmethod
-    def require_matches(unmatched: list[str], tree: Tree) -> None:
+    def require_matches(unmatched: Unmatched, tree: Tree) -> None:
         if not unmatched:
             return
-        names = [trees.name_of(path) for path, _ in trees.leaves(tree)]
-        if unmatched == [_FUNCTION]:
-            raise MismatchError(
-                "select= matches nothing: the function is true for none of the names, "
-                f"which are like {listing(names[:3])}"
-            )
-        hint = nearest(unmatched[0].strip("*"), names) or f", such as {listing(names[:3])}"
-        if whole := [name for name in names if unmatched[0].startswith(f"{name}/")]:
+        names = [trees.name_of(path) for path, _ in trees.leaves(tree) if path]
+        examples = f", such as {listing(names[:3])}" if names else ""
+        if (first := unmatched[0]) is None:
+            raise MismatchError(f"the select= function is true for none of the names{examples}")
+        hint = nearest(first.strip("*"), names) or examples
+        if whole := [name for name in names if first.startswith(f"{name}/")]:
             hint = f". {whole[0]!r} is one value, or one for each rank, and is selected whole"
         raise MismatchError(
             f"select={listing(unmatched)} matches nothing. A pattern must match a whole "
             f"name or group{hint}"
         )
 
-    def covers(self, name: str, *, is_group: bool = False) -> bool:
-        """Whether all of a target of this name is selected, and so has to be stored."""
+    def covers(self, name: str, *, is_group: bool = False, outline: Tree = None) -> bool:
+        """Whether a target of this name is selected, and so has to be stored.
+
+        A function never covers a group, whose members must be asked about in turn. For a target
+        that cannot be taken apart, it is asked about the names in `outline`.
+        """
         chooser = self._chooser
         return chooser is None or any(
-            chooser.covers(source, is_group) for source in self._renaming.sources(name)
+            chooser.covers(source, is_group, outline) for source in self._renaming.sources(name)
         )
 
     def may_reach(self, name: str) -> bool:
@@ -135,7 +151,7 @@ class Selection:
 
 def _prune(chooser: _ByPatterns | _ByFunction, node: Tree, path: Path, chosen: bool) -> Tree:
     members = list(trees.children(node) or ())
-    if path and chooser.chooses(trees.name_of(path), bool(members)):
+    if path and chooser.chooses(trees.name_of(path), node, bool(members)):
         chosen = True
     # Below a chosen group there is nothing to learn, except that another pattern matches too.
     if not members or (chosen and not chooser.unmatched):

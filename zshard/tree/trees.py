@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -19,6 +20,14 @@ class Group(dict[Any, Tree]):
 
     Modules, optimizers and containers that `select` has pruned are groups.
     """
+
+
+class Indivisible(ABC):
+    """A leaf that has names inside it, but can only be selected whole."""
+
+    @abstractmethod
+    def outline(self) -> Tree:
+        """A tree with those names."""
 
 
 class Index(int):

@@ -17,7 +17,7 @@ from zshard.engine.scheduler import Advance
 from zshard.engine.scratch import WINDOW, NDArray, scratch, scratch_array
 from zshard.geometry.box import Box, Shape
 from zshard.spec import chunk
-from zshard.spec.chunk import ABSENT, CHECKSUM, Tail, Tiling, crc32c
+from zshard.spec.chunk import CHECKSUM, NO_TILE, Tail, Tiling, crc32c
 from zshard.spec.dtypes import carrier
 from zshard.storage.store import Store
 
@@ -105,7 +105,7 @@ class _Encoder:
 
     def _chunk(self, record: Write) -> Iterator[memoryview]:
         tiling, bands, compression = record.pattern
-        offsets, sizes = [ABSENT] * tiling.tiles, [ABSENT] * tiling.tiles
+        offsets, sizes = [NO_TILE] * tiling.tiles, [NO_TILE] * tiling.tiles
         sums, offset = [0] * (tiling.tiles * tiling.blocks), 0
         fetch = partial(self._fetch_padded, record)
         for band in bands:

@@ -165,7 +165,7 @@ def is_in_state_dict(module: nn.Module, name: str) -> bool:
 
 def has_custom_loader(module: nn.Module) -> bool:
     """Norm layers do not count: their loader only upgrades old state dicts."""
-    overridden = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    overridden = module.__class__._load_from_state_dict is not nn.Module._load_from_state_dict
     return overridden and not isinstance(module, nn.modules.batchnorm._NormBase)
 
 

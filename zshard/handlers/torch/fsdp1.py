@@ -84,7 +84,7 @@ def targets(
         for name, tensor in compat.direct_tensors(module):
             if tensor is not None and compat.is_in_state_dict(module, name):
                 entries.setdefault(prefix + name, tensor)
-        if type(module).get_extra_state is not nn.Module.get_extra_state:
+        if module.__class__.get_extra_state is not nn.Module.get_extra_state:
             with_extra[prefix + compat.EXTRA_STATE] = module
             entries[prefix + compat.EXTRA_STATE] = module.get_extra_state()
 

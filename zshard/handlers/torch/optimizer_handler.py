@@ -118,13 +118,11 @@ class _OptimizerBinding:
         where = (*self._path, "param_groups", name)
         if settings is not ABSENT:
             self._add_settings(member, context.take(settings, where), where)
-        elif context.selection.covers(name_of(where)):
+        elif any(self._covers(where, key) for key in member.group if key not in MEMBERSHIP):
             context.problems.missing.append(name_of(where))
             return
         where = (*self._path, "state", name)
-        if member.states is None or (
-            fields is ABSENT and not context.selection.covers(name_of(where))
-        ):
+        if member.states is None:
             return
         if type(fields) is RankValues:
             fields = context.for_this_rank(fields, where, learned=True)
@@ -133,12 +131,15 @@ class _OptimizerBinding:
             return
         current = member.states.get(member.tensor, {})
         bound = self._fields.setdefault(id(member.tensor), _TensorState(member, {})).fields
-        if type(fields) is Group:  # select= chose only some fields
-            bound.update({field: Constant(value) for field, value in current.items()})
+        if fields is ABSENT or type(fields) is Group:  # keep the fields that select= left out
+            bound.update({f: Constant(v) for f, v in current.items() if not self._covers(where, f)})
         for field, stored in fields.items() if isinstance(fields, dict) else ():
             bound[field] = self._bind_field(
                 member, field, current.get(field), stored, (*where, field)
             )
+
+    def _covers(self, where: Path, key: object) -> bool:
+        return self._context.selection.covers(name_of((*where, key)))
 
     def _add_settings(self, member: Member, stored: object, where: Path) -> None:
         if not is_dict(stored):
@@ -149,7 +150,7 @@ class _OptimizerBinding:
             self._saved_order.setdefault(member.group_index, stored.get(GROUP_INDEX))
         lacking = member.optimizer.essential_settings - settings.keys()
         is_first = id(member.group) not in self._settings
-        if lacking and is_first and self._context.selection.covers(name_of(where)):
+        if is_first and any(self._covers(where, key) for key in lacking):
             self._context.problems.misfits.append(
                 f"{name_of(self._path)!r} was saved by another kind of optimizer, which has no "
                 f"{listing(sorted(lacking))}; leave it out with select="
