@@ -13,6 +13,7 @@ from dask.typing import Key
 
 from zshard.engine.pool import Pool
 from zshard.errors import UnsupportedValueError
+from zshard.storage import cancellation
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -23,6 +24,7 @@ Advance = Callable[[int], None]
 
 # Opening a file costs about as much as moving this many bytes.
 ITEM_BYTES = 256 << 10
+_POLL_SECONDS = 0.005
 
 
 def ignore(nbytes: int) -> None:
@@ -99,15 +101,20 @@ def run(
 def wait_for(
     futures: Sequence[Future[T]], sizes: Sequence[int], client: Client, advance: Advance
 ) -> None:
-    """Wait for a cluster's futures. The first failure cancels the rest, and is raised."""
+    """Wait for a cluster's futures. A failure or a cancellation ends them all, and is raised."""
     from distributed import as_completed
 
     nbytes = {future.key: size for future, size in zip(futures, sizes, strict=True)}
     try:
-        for future in as_completed(futures, loop=client.loop):
-            if future.status in ("error", "cancelled"):
-                future.result()
-            advance(nbytes[future.key])
+        pending = as_completed(futures, loop=client.loop)
+        while not pending.is_empty():
+            if not pending.has_ready():
+                cancellation.pause(_POLL_SECONDS)
+            cancellation.check()
+            for future in pending.next_batch(block=False):
+                if future.status in ("error", "cancelled"):
+                    future.result()
+                advance(nbytes[future.key])
     except BaseException:
         with suppress(Exception):
             client.cancel(futures)
