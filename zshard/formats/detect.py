@@ -14,7 +14,7 @@ from zshard.errors import (
     listing,
     nearest,
 )
-from zshard.formats import dcp_folder, hub_folder, safetensors, torch_save
+from zshard.formats import dcp_folder, dcp_safetensors, hub_folder, safetensors, torch_save
 from zshard.formats.contents import Contents
 from zshard.formats.native.reader import open_stored
 from zshard.spec import keys, limits
@@ -53,6 +53,8 @@ def _open_foreign(store: Store) -> Contents | None:
         if not name or not parent.has(name):
             return None
         kind, tree, attrs = _read_file(parent, name, alone=True)
+        if dcp_safetensors.MARK in attrs:
+            dcp_safetensors.require_indexed_size(parent, hub_folder.INDEX, name)
         return Contents(store, kind, _nested(tree) if kind == "safetensors" else tree, attrs)
     if any(map(is_bookkeeping, files)) and hub_folder.INDEX not in files:
         raise CheckpointNotFoundError(
@@ -67,13 +69,18 @@ def _open_foreign(store: Store) -> Contents | None:
         return read_group(store)
     if weights := weights or hub_folder.other_files(store, files):
         kinds: list[str] = []
+        from_dcp: list[str] = []
 
         def read(file: str) -> object:
-            kind, tree, _ = _read_file(store, file, alone=False)
+            kind, tree, attrs = _read_file(store, file, alone=False)
             kinds.append(kind)
+            if dcp_safetensors.MARK in attrs:
+                from_dcp.append(file)
             return tree
 
         tree = _nested(hub_folder.read_folder(store, weights, read))
+        if from_dcp:
+            dcp_safetensors.require_indexed_size(store, hub_folder.INDEX, from_dcp[0])
         return Contents(store, kinds[0], tree)
     return None
 
@@ -82,7 +89,9 @@ def _read_file(store: Store, key: str, *, alone: bool) -> _File:
     with blaming("the model", store, key), closing(store.open(key)) as blob:
         start = read_bytes(blob, 0, min(blob.size(), 64))
     if safetensors.looks_like(start):
-        return _File("safetensors", *safetensors.read_file(store, key))
+        arrays, metadata = safetensors.read_file(store, key)
+        dcp_safetensors.require_whole(store, key, metadata)
+        return _File("safetensors", arrays, metadata)
     if torch_save.looks_like(start):
         saved = torch_save.read_saved("", store, key)
         if type(saved) is Unreadable:

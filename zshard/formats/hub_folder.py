@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 
 from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, listing
+from zshard.formats import dcp_safetensors
 from zshard.formats.strided import checked_key
 from zshard.spec import limits
 from zshard.spec.manifest import parsing
@@ -58,6 +59,7 @@ def _one_model(store: Store, files: list[str]) -> list[str]:
             for n in range(first, max(first + int(count), len(files) + first))
         ]
     if len(files) > 1:
+        dcp_safetensors.require_all_whole(store, files)  # or the advice below would be unsafe
         raise CheckpointNotFoundError(
             f"{store.where()} holds {listing(files)}, and no index to say which make one model; "
             "give the path of one file"
