@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from zshard.engine.executor.chunks import blaming, require_version
@@ -18,6 +18,7 @@ from zshard.formats.strided import (
     StridedChunk,
     checked_key,
     checked_shape,
+    token_of,
 )
 from zshard.formats.torch_save import read_saved
 from zshard.geometry.box import Box, Shape
@@ -77,6 +78,10 @@ class _DcpArray(StridedArray):
             for position in grid.touched(box).points()
         }
         self._chunks: dict[Box, StridedChunk] = {}
+
+    @cached_property
+    def token(self) -> str:
+        return token_of(self.store, INDEX, self.name, self.dtype.name, self.shape, self._shards)
 
     def chunk(self, position: Shape) -> StridedChunk:
         box, item = self._shards[position]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 from abc import abstractmethod
+from functools import cached_property
 from typing import NamedTuple
 
 from zshard.engine.array import Array, Cost
@@ -46,6 +48,12 @@ def checked_key(key: object) -> str:
     return key
 
 
+def token_of(store: Store, key: str, *place: object) -> str:
+    """An `Array.token` from a file, and from plain values that give its version and the place."""
+    identity = repr((store.child(key).url, *place))
+    return hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
+
+
 class StridedArray(Array):
     @abstractmethod
     def chunk(self, position: Shape) -> StridedChunk: ...
@@ -68,6 +76,10 @@ class FileArray(StridedArray):
     ) -> None:
         super().__init__(name, store, dtype, Grid.regular(shape, shape), "torch")
         self._chunk = chunk
+
+    @cached_property
+    def token(self) -> str:
+        return token_of(self.store, *self._chunk, self.shape, self.dtype.name)
 
     def chunk(self, position: Shape) -> StridedChunk:
         return self._chunk

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import struct
 import zipfile
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from zshard.formats.pickles import (
     a_function,
     unpickle,
 )
-from zshard.formats.strided import FileArray, StridedChunk, checked_shape
+from zshard.formats.strided import FileArray, StridedChunk, checked_shape, token_of
 from zshard.geometry.box import Shape
 from zshard.spec import dtypes, values
 from zshard.spec.limits import is_within
@@ -129,6 +130,7 @@ def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | Non
             file, where
         )
         arrays: dict[_Tensor, Array] = {}
+        numpy_numbers = itertools.count()
 
         def array(label: str, tensor: _Tensor) -> Array:
             dtype, (at, length) = dtypes.named(tensor.dtype), places(tensor.storage)
@@ -149,7 +151,9 @@ def read_saved(name: str, store: Store, key: str, section: tuple[int, int] | Non
                 return Unreadable(f"cannot read {label!r}: {node.reason}")
             if isinstance(node, NumpyArray):
                 data = node.resolve()
-                return MemoryArray(label, store, data, dtypes.of_numpy(data.dtype), "numpy")
+                held = MemoryArray(label, store, data, dtypes.of_numpy(data.dtype), "numpy")
+                held.token = token_of(store, key, version, start, next(numpy_numbers))
+                return held
             if isinstance(node, NumpyDType):
                 return node.resolve()
             node = dict(node.state or {}) if isinstance(node, Namespace) else node

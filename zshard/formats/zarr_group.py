@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import closing, contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import zarr
 from zshard.engine.array import Array
 from zshard.engine.buffers import HostBuffer
 from zshard.engine.records import Compute
+from zshard.engine.scheduler import Advance, Work, run
 from zshard.engine.scratch import NDArray
 from zshard.errors import (
     CheckpointNotFoundError,
@@ -22,6 +23,7 @@ from zshard.errors import (
     UnsupportedValueError,
 )
 from zshard.formats.contents import Contents
+from zshard.formats.strided import token_of
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
 from zshard.spec import dtypes, zarr_dtypes
@@ -30,6 +32,8 @@ from zshard.spec.values import Unreadable
 from zshard.storage.objects import ObjectStore
 from zshard.storage.store import Store
 from zshard.tree import trees
+
+_MOST_CHUNKS_TO_IDENTIFY = 256  # each takes a request
 
 
 def _open(store: Store, key: str = "") -> Any:
@@ -66,6 +70,20 @@ class _ZarrArray(Array):
     @property
     def tile(self) -> Shape:
         return self._tile
+
+    @cached_property
+    def token(self) -> str:
+        """Zarr changes chunks in place, so an array's version is that of all its files."""
+        if self.grid.size > _MOST_CHUNKS_TO_IDENTIFY:
+            return super().token
+        folder = self.store.child(self._key) if self._key else self.store
+
+        def version(file: str, advance: Advance) -> tuple[str, str]:
+            with _blaming(folder, file), closing(folder.open(file)) as blob:
+                return file, blob.version()
+
+        work = [Work(partial(version, file), 0) for file in sorted(folder.files())]
+        return token_of(self.store, self._key, run("identify", work, threads=folder.read_threads))
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_array": None}
