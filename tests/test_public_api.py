@@ -97,7 +97,10 @@ def test_members(path):
     report = zshard.diff(path, other)
     for thing, names in (
         (checkpoint, "path world_size nbytes attrs tree plan verify to_zarr"),
-        (checkpoint["w"], "name shape ndim size nbytes dtype chunks to_dask plot"),
+        (
+            checkpoint["w"],
+            "name shape ndim size nbytes dtype chunks to_dask plot sum mean std var min max",
+        ),
         (
             checkpoint.plan(sharding),
             "bytes_needed bytes_read requests rules plot overlaps compute persist visualize",

@@ -13,6 +13,7 @@ from zshard.browse.dask_array import Chunks, as_dask
 from zshard.browse.display import Display, Shown, count, format_shape
 from zshard.browse.indexing import read_index
 from zshard.browse.plots import draw
+from zshard.browse.reductions import Axis, reduce
 from zshard.engine.array import Array, ArrayHandle
 from zshard.engine.scratch import NDArray
 from zshard.errors import UnsupportedValueError
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 class LazyArray(Shown, ArrayHandle):
     """One tensor of a checkpoint. Indexing it reads just that part, and gives NumPy.
 
-    It has a `name`, and `shape`, `ndim`, `size` and `nbytes` as a NumPy array does.
+    It has a `name`, and `shape`, `ndim`, `size` and `nbytes` as a NumPy array does. Its reductions
+    take NumPy's arguments, so `np.std(w)` and the like call them.
     """
 
     def __init__(self, name: str, array: Array) -> None:
@@ -86,7 +88,74 @@ class LazyArray(Shown, ArrayHandle):
         stored, option = self._array.dtype, dtypes.float_option(dtype)
         if option is None and stored.name in dtypes.EXTENSION_FLOATS:
             option = dtypes.named("float32")
-        return as_dask(self._array, dtypes.after_option(stored, option), chunks)
+        wanted = option if option is not None and stored.family == "float" else stored
+        return as_dask(self._array, wanted, chunks)
+
+    def sum(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: NDArray | None = None,
+        keepdims: bool = False,
+        **options: object,
+    ) -> Any:
+        """The sum, streamed, in float64. That of integers is exact."""
+        return reduce(self._array, "sum", axis, dtype, out, keepdims, options)
+
+    def mean(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: NDArray | None = None,
+        keepdims: bool = False,
+        **options: object,
+    ) -> Any:
+        """The mean, streamed, in float64."""
+        return reduce(self._array, "mean", axis, dtype, out, keepdims, options)
+
+    def std(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: NDArray | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **options: object,
+    ) -> Any:
+        """The standard deviation, streamed, in float64."""
+        return reduce(self._array, "std", axis, dtype, out, keepdims, options, ddof)
+
+    def var(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: NDArray | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **options: object,
+    ) -> Any:
+        """The variance, streamed, in float64."""
+        return reduce(self._array, "var", axis, dtype, out, keepdims, options, ddof)
+
+    def min(
+        self,
+        axis: Axis = None,
+        out: NDArray | None = None,
+        keepdims: bool = False,
+        **options: object,
+    ) -> Any:
+        """The least element, streamed. It is NaN if any element is."""
+        return reduce(self._array, "min", axis, None, out, keepdims, options)
+
+    def max(
+        self,
+        axis: Axis = None,
+        out: NDArray | None = None,
+        keepdims: bool = False,
+        **options: object,
+    ) -> Any:
+        """The greatest element, streamed. It is NaN if any element is."""
+        return reduce(self._array, "max", axis, None, out, keepdims, options)
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Draw the chunk grid, with matplotlib."""

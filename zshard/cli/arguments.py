@@ -16,6 +16,10 @@ _EXIT_CODES = """exit codes:
   2    the arguments, a path or the sharding file is wrong
   3    the storage, the stored data or the cluster failed
   130  interrupted"""
+_DTYPE = (
+    "cast floating-point weights, for example to bfloat16; may be repeated, and then the first "
+    "pattern that matches wins, PATTERN=none keeps the stored type, and a bare DTYPE takes the rest"
+)
 _SHARDING_FILE = "a TOML or JSON file with mesh and rules"
 
 
@@ -56,7 +60,7 @@ def _second_path(add: Add, name: str, about: str) -> None:
 
 def _output(add: Add) -> None:
     _second_path(add, "dst", "where to write")
-    add("--dtype", help="cast floating-point tensors, for example to bfloat16")
+    add("--dtype", action="append", metavar="[PATTERN=]DTYPE", help=_DTYPE)
     add("--overwrite", action="store_true", help="atomically replace an earlier output")
 
 

@@ -44,6 +44,20 @@ def _job(args: Namespace) -> dict[str, Any]:
     return _given(args, "select", "rename", "client", "progress", *stores)
 
 
+def _dtype(args: Namespace) -> str | dict[str, str | None] | None:
+    """The `dtype=` for the `--dtype` flags. Of those with no pattern, the last counts."""
+    flags: list[str] = args.dtype or []
+    for_the_rest = [flag for flag in flags if "=" not in flag][-1:]
+    pairs = [tuple(flag.rsplit("=", 1)) for flag in flags if "=" in flag]
+    if not pairs:
+        return next(iter(for_the_rest), None)
+    pairs += [("*", dtype) for dtype in for_the_rest]
+    rules = {pattern: None if dtype.lower() == "none" else dtype for pattern, dtype in pairs}
+    if len(rules) < len(set(pairs)):
+        raise zshard.UnsupportedValueError("dtype= gives one pattern two types")
+    return rules
+
+
 def _described(checkpoint: zshard.Checkpoint, folded: bool = True) -> Outcome:
     tensors = {
         name: {
@@ -95,12 +109,14 @@ def plan(args: Namespace) -> Outcome:
 
 def reshard(args: Namespace) -> Outcome:
     sharding = None if args.sharding is None else read_sharding(args.sharding)
-    options = _given(args, "dtype", "compression", "layout", "overwrite")
+    options = _given(args, "compression", "layout", "overwrite")
+    options["dtype"] = _dtype(args)
     return _written(zshard.reshard(args.path, args.dst, sharding, **options, **_job(args)))
 
 
 def export(args: Namespace) -> Outcome:
-    options = _given(args, "dtype", "max_shard_size", "overwrite")
+    options = _given(args, "max_shard_size", "overwrite")
+    options["dtype"] = _dtype(args)
     zshard.export(args.path, args.dst, files=args.file, **options, **_job(args))
     stores = args.dst_storage_options or args.storage_options
     return _written(zshard.open(args.dst, storage_options=stores))

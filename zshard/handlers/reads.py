@@ -16,11 +16,13 @@ from zshard.engine.pages import prefer_huge_pages
 from zshard.engine.planner import Request
 from zshard.engine.progress import Progress, reporting
 from zshard.errors import UnsupportedValueError
+from zshard.formats.casts import NO_CASTS, Casts
+from zshard.formats.roles import HOW_TO_DEQUANTIZE, Roles, without_scale
 from zshard.geometry.box import Box
 from zshard.handlers import optional, table
 from zshard.handlers.base import Handler, TensorHandler
 from zshard.handlers.shards import LocalShards
-from zshard.spec import dtypes
+from zshard.spec.dtypes import DType
 from zshard.spec.values import Unreadable
 from zshard.tree import trees
 
@@ -56,9 +58,7 @@ def check_framework(framework: str | None, device: Device) -> None:
 class Reads:
     """Nothing is read, and no target changes, until `run`."""
 
-    def __init__(
-        self, framework: str | None = None, device: Device = None, dtype: object = None
-    ) -> None:
+    def __init__(self, framework: str | None = None, device: Device = None) -> None:
         check_framework(framework, device)
         if framework == "torch" and not optional.is_installed():
             raise UnsupportedValueError("torch is not installed; use framework='numpy'")
@@ -69,9 +69,10 @@ class Reads:
             from zshard.handlers.torch import allocation
 
             self.device = allocation.usable_device(device)
-        self._framework, self._dtype = framework, dtypes.float_option(dtype)
+        self._framework = framework
         self._fills: dict[Hashable, _Fill] = {}
-        self._fresh: dict[Array, object] = {}
+        self._fresh: dict[tuple[Array, DType], object] = {}
+        self._cast_fills: list[tuple[str, Array, DType]] = []
         self._new: set[Hashable] = set()
 
     def fill(
@@ -79,9 +80,12 @@ class Reads:
     ) -> str | None:
         """Plan to fill a target of the array's shape, or return why it cannot be."""
         shards = shards or table.local_shards(name, target)
-        if shards.dtype is not None and not can_cast(array.dtype, shards.dtype):
-            cast = f"{array.dtype.name}, which does not cast to {shards.dtype.name}"
-            return f"{name!r} is stored as {cast}"
+        if shards.dtype is not None and shards.dtype != array.dtype:
+            if not can_cast(array.dtype, shards.dtype):
+                cast = f"{array.dtype.name}, which does not cast to {shards.dtype.name}"
+                return f"{name!r} is stored as {cast}"
+            if shards.dtype.family == "float":
+                self._cast_fills.append((name, array, shards.dtype))
         for piece in shards.pieces:
             if obstacle := piece.buffer.obstacle():
                 return f"{name!r} {obstacle}"
@@ -97,22 +101,22 @@ class Reads:
     def will_fill(self, shards: LocalShards) -> bool:
         return shards.memory in self._fills
 
-    def fresh(self, stored: object) -> object:
+    def fresh(self, stored: object, casts: Casts = NO_CASTS) -> object:
         """A copy of a stored tree with a new tensor for each array, to be filled by `run`."""
 
-        def leaf(_: trees.Path, value: object) -> object:
+        def leaf(path: trees.Path, value: object) -> object:
             if type(value) is Unreadable:
                 raise value.error()
             if not isinstance(value, Array):
                 return value
-            if value not in self._fresh:
-                self._fresh[value] = self._allocate(value)
-            return self._fresh[value]
+            # Tied names stay tied if they get the same dtype.
+            if (key := (value, casts.dtype_of(path, value))) not in self._fresh:
+                self._fresh[key] = self._allocate(*key)
+            return self._fresh[key]
 
         return optional.revive(trees.map_leaves(leaf, stored))
 
-    def _allocate(self, array: Array) -> object:
-        dtype = dtypes.after_option(array.dtype, self._dtype)
+    def _allocate(self, array: Array, dtype: DType) -> object:
         framework = self._framework or (array.framework if optional.is_installed() else "numpy")
         handler = table.allocator_for(
             "torch" if framework == "torch" and dtype.in_torch else "numpy"
@@ -133,6 +137,18 @@ class Reads:
             if other.array is not first.array
             and not all(are_equal(first.array, other.array, box) for box in _boxes(first.shards))
         ]
+
+    def lost_scales(self, roles: Roles) -> list[str]:
+        """A sentence for each quantized weight that would be cast while its scale is not read."""
+        if not self._cast_fills:
+            return []
+        read = {fill.array.name for first in self._fills.values() for fill in (first, *first.tied)}
+        lost = [
+            without_scale(name, array, dtype, scales)
+            for name, array, dtype in self._cast_fills
+            if (scales := roles.lacking_scales(array, read))
+        ]
+        return [f"{lost[0]}, which is not loaded. {HOW_TO_DEQUANTIZE}", *lost[1:]] if lost else []
 
     def _requests(self, fill: _Fill) -> list[Request]:
         if fill.shards.meta:
@@ -176,10 +192,10 @@ def finish_all(tensors: Iterable[object]) -> None:
 
 
 def read_now(
-    stored: object, *, framework: str | None = None, device: Device = None, dtype: object = None
+    stored: object, *, framework: str | None = None, device: Device = None, casts: Casts = NO_CASTS
 ) -> Any:
     """A copy of a stored tree, with its arrays read into new tensors."""
-    reads = Reads(framework, device, dtype)
-    value = reads.fresh(stored)
+    reads = Reads(framework, device)
+    value = reads.fresh(stored, casts)
     reads.run()
     return value

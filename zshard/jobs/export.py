@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from zshard.engine.array import Array, arrays_in
+from zshard.engine.array import located_arrays
 from zshard.engine.planner import ArraySource
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import Work, check_client, run
@@ -21,13 +21,14 @@ from zshard.errors import (
     listing,
     warn,
 )
+from zshard.formats.casts import CastRules
 from zshard.formats.contents import Contents, for_rank, warn_of_borrowing
 from zshard.formats.detect import open_contents
 from zshard.formats.hub_folder import INDEX
 from zshard.formats.native.output import Options
-from zshard.formats.safetensors_writer import header_of, in_files, nbytes_of, write_file
+from zshard.formats.roles import Roles
+from zshard.formats.safetensors_writer import Tensors, header_of, in_files, nbytes_of, write_file
 from zshard.geometry.sharding import is_count
-from zshard.spec import dtypes
 from zshard.spec.values import Unreadable
 from zshard.storage.commit.ownership import is_bookkeeping
 from zshard.storage.commit.protocol import Kind, Owns
@@ -70,7 +71,8 @@ def export(
         dst: The folder to write.
         select: The stored names to export: one or more patterns, or a function of the name.
         rename: A function from stored names to new ones, or a dict of prefixes.
-        dtype: The type to cast floating-point tensors to.
+        dtype: The type to cast floating-point weights to, or a dict from patterns to types.
+            Step counts, settings, and quantized weights with their scales stay as they are.
         files: Files to copy in, such as `config.json`. A bare name is also looked for in the
             source.
         max_shard_size: The most bytes in a file, or text such as `"2GB"`. A tensor is never split.
@@ -81,13 +83,10 @@ def export(
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
     check_client(client)
-    cast_to, most = dtypes.float_option(dtype), _parse_size(max_shard_size)
+    rules, most = CastRules(dtype), _parse_size(max_shard_size)
     target = locate_second(dst, dst_storage_options, storage_options)
     contents = open_contents(locate(path, storage_options))
-    tensors = {
-        name: ArraySource(array, dtypes.after_option(array.dtype, cast_to))
-        for name, array in _arrays(contents, Selection(select, rename)).items()
-    }
+    tensors = _tensors(contents, Selection(select, rename), rules)
     shards, extras = in_files(tensors, most), _read_files(files, contents.store)
     headers = {file: header_of(shard) for file, shard in shards.items()}
     total = nbytes_of(tensors)
@@ -118,16 +117,21 @@ def export(
         raise
 
 
-def _arrays(contents: Contents, selection: Selection) -> dict[str, Array]:
+def _tensors(contents: Contents, selection: Selection, rules: CastRules) -> Tensors:
     borrowed: list[str] = []
-    stored = for_rank(contents.view(selection), 0 if contents.world_size == 1 else None, borrowed)
+    chosen = contents.view(selection)
+    stored = for_rank(chosen, 0 if contents.world_size == 1 else None, borrowed)
     unreadable = (path for path, leaf in trees.leaves(stored) if type(leaf) is Unreadable)
     if skipped := list(map(trees.name_of, unreadable)):
         warn(f"zshard cannot read {listing(skipped)}, so any tensors in them are not exported")
-    if not (arrays := arrays_in(stored)):
+    if not (arrays := located_arrays(stored)):
         raise MismatchError(f"there are no tensors to export from {contents.store.where()}")
     warn_of_borrowing([b for b in borrowed if any(f"{a}/".startswith(f"{b}/") for a in arrays)])
-    return arrays
+    casts = rules.apply(Roles(contents.tree, chosen, ()))
+    return {
+        name: ArraySource(array, casts.dtype_of(path, array))
+        for name, (path, array) in arrays.items()
+    }
 
 
 def _owner(index: bytes, where: str) -> Owns | None:

@@ -11,6 +11,7 @@ from zshard.engine.planner import ArraySource
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import check_client, run
 from zshard.engine.views import ShardedTree
+from zshard.formats.casts import CastRules, Casts
 from zshard.formats.contents import RankValues
 from zshard.formats.detect import open_contents
 from zshard.formats.native.output import (
@@ -20,9 +21,10 @@ from zshard.formats.native.output import (
     write_work,
 )
 from zshard.formats.native.writer import ChunkWrite
+from zshard.formats.roles import Roles
 from zshard.geometry.grid import Grid
 from zshard.geometry.sharding import Sharding
-from zshard.spec import dtypes, values
+from zshard.spec import values
 from zshard.spec.builder import (
     ManifestBuilder,
     RankDocumentBuilder,
@@ -70,7 +72,8 @@ def reshard(
         sharding: Its shards become the chunks. Without it, each tensor keeps its own.
         select: The stored names to copy: one or more patterns, or a function of the name.
         rename: A function from stored names to new ones, or a dict of prefixes.
-        dtype: The type to cast floating-point tensors to.
+        dtype: The type to cast floating-point weights to, or a dict from patterns to types.
+            Step counts, settings, and quantized weights with their scales stay as they are.
         compression: `"lz4"` or `"zstd"`.
         layout: `"plain"` or `"packed"`.
         overwrite: Atomically replace a checkpoint at `dst`, which may be the source.
@@ -80,7 +83,7 @@ def reshard(
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
     check_client(client)
-    options, cast_to = Options(overwrite, compression, layout), dtypes.float_option(dtype)
+    options, rules = Options(overwrite, compression, layout), CastRules(dtype)
     target = locate_second(dst, dst_storage_options, storage_options)
     contents = open_contents(locate(path, storage_options))
     stored = contents.view(Selection(select, rename))
@@ -91,7 +94,7 @@ def reshard(
         attrs=encode_attrs(contents.attrs),
         text_keys=contents.text_keys,
     )
-    copy = _Copy(manifest, stored, sharding, cast_to)
+    copy = _Copy(manifest, stored, sharding, rules.apply(Roles(contents.tree, stored, None)))
     chunks = copy.chunks()
     total = sum(chunk.nbytes for chunk in chunks)
     task_bytes = min(target.task_bytes, contents.store.task_bytes)
@@ -118,10 +121,11 @@ def reshard(
 
 
 class _Rechunked(NamedTuple):
-    """Tied names stay tied in the copy only if they get the same grid."""
+    """Tied names stay tied in the copy only if they get the same grid and dtype."""
 
     array: Array
     grid: Grid
+    dtype: DType
 
 
 _Builder = ManifestBuilder[_Rechunked] | RankDocumentBuilder[_Rechunked]
@@ -135,10 +139,10 @@ class _Copy:
         manifest: ManifestBuilder[_Rechunked],
         stored: object,
         sharding: Sharding | None,
-        dtype: DType | None,
+        casts: Casts,
     ) -> None:
         self.documents: dict[int, RankDocumentBuilder[_Rechunked]] = {}
-        self._manifest, self._dtype = manifest, dtype
+        self._manifest, self._casts = manifest, casts
         self._sharded = None if sharding is None else ShardedTree(stored, sharding)
         manifest.tree = self._node(stored, ())
 
@@ -146,8 +150,8 @@ class _Copy:
         builders: list[_Builder] = [self._manifest, *self.documents.values()]
         chunks = []
         for builder in builders:
-            for (array, grid), entry in builder.arrays().items():
-                source = ArraySource(array, entry.spec.dtype)
+            for (array, grid, dtype), entry in builder.arrays().items():
+                source = ArraySource(array, dtype)
                 chunks += [ChunkWrite(entry, position, source) for position in grid.positions()]
         return chunks
 
@@ -191,5 +195,5 @@ class _Copy:
         return trees.map_leaves(replaced, value)
 
     def _array(self, builder: _Builder, path: Path, array: Array, grid: Grid) -> Encoded:
-        dtype = dtypes.after_option(array.dtype, self._dtype)
-        return builder.array(_Rechunked(array, grid), path, dtype, grid, array.framework)
+        dtype = self._casts.dtype_of(path, array)
+        return builder.array(_Rechunked(array, grid, dtype), path, dtype, grid, array.framework)

@@ -12,12 +12,13 @@ from dask.utils import natural_sort_key
 from zshard.engine.scheduler import check_client
 from zshard.engine.views import ShardedTree
 from zshard.errors import ShardingError, UnsupportedValueError
+from zshard.formats.casts import CastRules
 from zshard.formats.contents import trees_for_ranks
 from zshard.formats.detect import open_contents
+from zshard.formats.roles import Roles
 from zshard.geometry.placement import Placement, parse_placement
 from zshard.geometry.sharding import Sharding
 from zshard.handlers.reads import check_framework, read_now
-from zshard.spec import dtypes
 from zshard.storage.locate import Location, StorageOptions, locate
 from zshard.tree.selection import Rename, Select, Selection
 
@@ -51,17 +52,20 @@ def scatter(
             workers, on the CPU.
         select: The stored names to load: one or more patterns, or a function of the name.
         rename: A function from stored names to new ones, or a dict of prefixes.
-        dtype: The type to cast floating-point tensors to.
+        dtype: The type to cast floating-point weights to, or a dict from patterns to types.
+            Step counts, settings, and quantized weights with their scales stay as they are.
         framework: `"numpy"` or `"torch"`. By default, as saved, or NumPy on a worker with no torch.
         storage_options: Settings and credentials for an object store.
     """
     if client is None:
         raise UnsupportedValueError("scatter needs client=; for one process, use load_sharded")
     check_client(client)
-    option = dtypes.float_option(dtype)
-    cast_to = option and option.name  # as text, which a worker with no torch can read
+    rules = CastRules(dtype)
     contents = open_contents(locate(path, storage_options))
-    sharded = ShardedTree(contents.view(Selection(select, rename)), sharding)
+    stored = contents.view(Selection(select, rename))
+    sharded = ShardedTree(stored, sharding)
+    saved_ranks = None if sharding.world_size == contents.world_size else ()
+    casts = rules.apply(Roles(contents.tree, stored, saved_ranks))
     # Pinned by name, which a restarted worker keeps, and which may be a number.
     cluster = client.scheduler_info(n_workers=-1)["workers"].values()
     workers = {str(worker["name"]): worker["name"] for worker in cluster}
@@ -70,7 +74,7 @@ def scatter(
     for rank, tree in trees_for_ranks(sharded, range(len(places)), contents.world_size).items():
         device = None if places[rank].device == "cpu" else places[rank].device
         check_framework(framework, device)
-        loads.append(partial(read_now, tree, framework=framework, device=device, dtype=cast_to))
+        loads.append(partial(read_now, tree, framework=framework, device=device, casts=casts))
     name = f"zshard-scatter-{secrets.token_hex(8)}"
     return [
         client.submit(load, key=(name, rank), workers=[workers[place.worker]])

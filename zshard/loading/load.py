@@ -8,8 +8,10 @@ from typing import Any, cast
 from zshard.engine.progress import Progress, check_progress
 from zshard.engine.views import ShardedTree
 from zshard.errors import ShardingError, UnsupportedValueError, listing, warn
+from zshard.formats.casts import CastRules
 from zshard.formats.contents import for_rank, warn_of_borrowing
 from zshard.formats.detect import open_contents
+from zshard.formats.roles import Roles
 from zshard.geometry.sharding import Sharding
 from zshard.handlers.process_group import process_place
 from zshard.handlers.reads import Reads
@@ -56,7 +58,9 @@ def load_sharded(
         group: The process group whose ranks per-rank values belong to, if not the default one.
         sharding: Give each tensor as the local part that `rank` holds under these rules.
         rank: This process's rank in `sharding`; by default, its rank in the process group.
-        dtype: Without a state, the type to cast floating-point tensors to.
+        dtype: Without a state, the type to cast floating-point weights to, or a dict from patterns
+            to types. Step counts, settings, and quantized weights with their scales stay as they
+            are.
         framework: `"numpy"` or `"torch"` for new tensors; by default, each is as it was saved.
         storage_options: Settings and credentials for an object store.
         progress: True for a bar, or a function of bytes done and bytes in all.
@@ -66,16 +70,18 @@ def load_sharded(
         raise UnsupportedValueError(
             "a state's tensors keep their dtypes; cast them, and drop dtype="
         )
-    selection, reads = Selection(select, rename), Reads(framework, device, dtype)
+    selection, reads, rules = Selection(select, rename), Reads(framework, device), CastRules(dtype)
     size, rank = _place(group, sharding, rank)
     contents = open_contents(locate(path, storage_options))
     stored = contents.view(selection)
+    roles = Roles(contents.tree, stored, [rank] if size == contents.world_size else [])
     if sharding is not None:
         stored = ShardedTree(stored, sharding).tree_of(rank)
     if state is None:
         borrowed: list[str] = []
         tree = reads.fresh(
-            for_rank(stored, rank if size == contents.world_size else None, borrowed)
+            for_rank(stored, rank if size == contents.world_size else None, borrowed),
+            rules.apply(roles),
         )
         warn_of_borrowing(borrowed)
         reads.run(progress)
@@ -85,6 +91,7 @@ def load_sharded(
     binder = Binder(target, selection, reads, contents, size, rank)
     finish = binder.bind(target, stored, ())
     binder.conclude()
+    binder.problems.misfits += reads.lost_scales(roles)
     binder.problems.settle(contents.store.where(), stored, strict, alone=size == 1)
     reads.run(progress)
     loaded = finish()

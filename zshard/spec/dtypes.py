@@ -48,6 +48,10 @@ class DType(NamedTuple):
         return self.carrier if self.family == "opaque" else np.dtype(self.name)
 
     @property
+    def is_float8(self) -> bool:
+        return self.family == "float" and self.itemsize == 1
+
+    @property
     def in_torch(self) -> bool:
         return not self.name.startswith(_NUMPY_PREFIX)
 
@@ -125,7 +129,7 @@ def verbatim(dtype: np.dtype[np.generic]) -> DType:
 
 
 def float_option(value: object) -> DType | None:
-    """Read a `dtype=` argument: a name, or a NumPy or torch dtype."""
+    """Read one float type from a `dtype=` argument: a name, or a NumPy or torch dtype."""
     if value is None:
         return None
     if isinstance(value, str) or type(value).__module__ == "torch":
@@ -142,10 +146,6 @@ def float_option(value: object) -> DType | None:
             f"dtype= casts floating-point tensors to another float type, not to {dtype.name}"
         )
     return dtype
-
-
-def after_option(stored: DType, option: DType | None) -> DType:
-    return option if option is not None and stored.family == "float" else stored
 
 
 def _parse_numpy(name: str) -> np.dtype[np.generic]:

@@ -1,0 +1,157 @@
+"""Reducing a stored array along some axes, a window at a time, without losing precision."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from zshard.engine.array import Array
+from zshard.engine.casting import widened
+from zshard.engine.planner import ArraySource
+from zshard.engine.scheduler import Advance, Work, batched, run
+from zshard.engine.scratch import NDArray
+from zshard.geometry.box import Box, Shape
+
+_ELEMENTS = 1 << 17  # small enough for the temporaries to stay in cache
+_WAITING_BYTES = 64 << 20  # the most that the summaries of windows take before they are merged
+_SUMMARY_BYTES = 32  # for each element of a result
+
+Axes = tuple[int, ...]
+Summary = tuple[NDArray, ...]  # of some elements; each array has length 1 along the reduced axes
+
+
+class Reduction(NamedTuple):
+    summarise: Callable[[NDArray, Axes], Summary]
+    merge: Callable[[Summary, Summary], Summary]
+
+
+def in_double(values: NDArray) -> NDArray:
+    """Floats as float64, and complex numbers as complex128. Integers stay, and so stay exact."""
+    if values.dtype.kind in "fc":
+        return values.astype(np.result_type(values, np.float64), copy=False)
+    return values
+
+
+def _sum(values: NDArray, axes: Axes) -> Summary:
+    if values.dtype.kind in "fc":
+        return (in_double(values).sum(axes, keepdims=True),)
+
+    def exact(terms: NDArray) -> NDArray:
+        return np.asarray(terms.sum(axes, np.int64, keepdims=True), object)  # Python's integers
+
+    if values.itemsize < 8:
+        return (exact(values),)
+    return ((exact(values >> 32) << 32) + exact(values & 0xFFFFFFFF),)
+
+
+def _by(function: np.ufunc) -> Callable[[Summary, Summary], Summary]:
+    return lambda first, second: tuple(map(function, first, second))
+
+
+def _extreme(function: np.ufunc) -> Reduction:
+    def summarise(values: NDArray, axes: Axes) -> Summary:
+        return (in_double(function.reduce(values, axes, keepdims=True)),)
+
+    return Reduction(summarise, _by(function))
+
+
+class Moments(NamedTuple):
+    """The mean is an offset from one element, so that a large mean cannot hide a small spread."""
+
+    elements: NDArray
+    origin: NDArray
+    offset: NDArray
+    squares: NDArray  # the sum of the squared distances from the mean
+
+
+def _minus(first: NDArray, second: NDArray) -> NDArray:
+    if first.dtype.kind in "iu" and first.itemsize == 8:  # in floats, large neighbours are equal
+        distance = np.maximum(first, second).astype("u8") - np.minimum(first, second).astype("u8")
+        return np.asarray(np.where(first < second, -1.0, 1.0) * distance)
+    difference: NDArray = np.subtract(first, second, dtype=np.result_type(first, np.float64))
+    return difference
+
+
+def _squared(values: NDArray) -> NDArray:
+    squares: NDArray = np.square(np.abs(values) if values.dtype.kind == "c" else values)
+    return squares
+
+
+def _moments(values: NDArray, axes: Axes) -> Summary:
+    origin = values[tuple(slice(1 if dim in axes else None) for dim in range(values.ndim))]
+    distances = _minus(values, origin)
+    offset = distances.mean(axes, keepdims=True)
+    distances -= offset
+    squares = _squared(distances).sum(axes, keepdims=True)
+    return Moments(np.full(origin.shape, values.size / origin.size), origin, offset, squares)
+
+
+def _merge_moments(first: Summary, second: Summary) -> Summary:
+    """The pairwise update of Chan, Golub and LeVeque."""
+    a, b = Moments(*first), Moments(*second)
+    elements = a.elements + b.elements
+    gap, share = _minus(b.origin, a.origin) + (b.offset - a.offset), b.elements / elements
+    squares = a.squares + b.squares + _squared(gap) * a.elements * share
+    return Moments(elements, a.origin, a.offset + gap * share, squares)
+
+
+SUM = Reduction(_sum, _by(np.add))
+MIN, MAX = _extreme(np.minimum), _extreme(np.maximum)
+MOMENTS = Reduction(_moments, _merge_moments)
+
+
+def summarise(array: Array, reduction: Reduction, axes: Axes) -> Summary:
+    """Reduce a numeric array that has dims and elements. Threads do not change the result."""
+    with np.errstate(all="ignore"):
+        return _merged(reduction, array.shape, axes, _window_summaries(array, reduction, axes))
+
+
+def _window_summaries(
+    array: Array, reduction: Reduction, axes: Axes
+) -> Iterator[tuple[Box, Summary]]:
+    def nbytes(box: Box) -> int:
+        return math.prod(_reduced(box.size, axes)) * _SUMMARY_BYTES
+
+    # Along short axes a summary is larger than its window, so the window must be smaller.
+    length = math.prod(array.shape[dim] for dim in axes)
+    itemsize = max(array.dtype.itemsize, _SUMMARY_BYTES // length)
+    windows = (window.target for window in array.windows(Box.whole(array.shape), itemsize))
+    for boxes in batched(windows, nbytes, _WAITING_BYTES):
+        work = [Work(partial(_summarise_window, array, reduction, axes, box), 0) for box in boxes]
+        yield from zip(boxes, run("reduce", work, threads=array.store.read_threads), strict=True)
+
+
+def _summarise_window(
+    array: Array, reduction: Reduction, axes: Axes, box: Box, advance: Advance
+) -> Summary:
+    data = ArraySource(array, array.dtype).fetch(box)
+    advance(data.nbytes)
+    parts = (
+        (part, reduction.summarise(widened(data[part.slices], array.dtype), axes))
+        for part in Box.whole(box.size).split(_ELEMENTS)
+    )
+    with np.errstate(all="ignore"):
+        return _merged(reduction, box.size, axes, parts)
+
+
+def _merged(
+    reduction: Reduction, shape: Shape, axes: Axes, parts: Iterable[tuple[Box, Summary]]
+) -> Summary:
+    """Join the summaries of boxes that cover a shape, and that come in row-major order."""
+    total: Summary = ()
+    for box, part in parts:
+        total = total or tuple(np.empty(_reduced(shape, axes), each.dtype) for each in part)
+        place = tuple(slice(None) if dim in axes else at for dim, at in enumerate(box.slices))
+        if any(box.offset[dim] for dim in axes):  # an earlier box has begun this part of the result
+            part = reduction.merge(tuple(each[place] for each in total), part)
+        for whole, each in zip(total, part, strict=True):
+            whole[place] = each
+    return total
+
+
+def _reduced(shape: Shape, axes: Axes) -> Shape:
+    return tuple(1 if dim in axes else length for dim, length in enumerate(shape))

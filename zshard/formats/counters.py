@@ -1,0 +1,70 @@
+"""Finding the float tensors that are counters or settings, which a narrower type would change."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+from zshard.engine.array import Array
+
+_Levels = tuple[str, ...]
+
+_COUNTER_FIELD = re.compile(
+    r"(.*_)?(steps?|counts?|counter|epochs?|iters?|iterations?|updates|tokens|seen"
+    r"|lrs?|learning_rate|decay|loss|loss_scale|cur_scale|grad_scale)"
+    r"|num_.*|n_averaged|mu_product|beta\d_pow(er)?"
+)
+_ASGD_FIELDS = frozenset({"eta", "mu"})
+# A scheduler's or a gradient scaler's state is known by one of these.
+_SETTINGS_FIELDS = frozenset({"base_lrs", "_last_lr", "growth_factor", "_growth_tracker"})
+
+
+def counters_in(leaves: Mapping[str, object]) -> set[str]:
+    """The `Array.name` of each counter and setting, in any of the layouts of an optimizer."""
+    named = [(_levels(name), leaf) for name, leaf in leaves.items()]
+    dicts: dict[_Levels, dict[str, object]] = defaultdict(dict)
+    for levels, leaf in named:
+        dicts[levels[:-1]][levels[-1]] = leaf
+    optimizers = {
+        levels[: levels.index("param_groups")] for levels, _ in named if "param_groups" in levels
+    }
+
+    def is_counter(levels: _Levels, array: Array) -> bool:
+        field, siblings = levels[-1], dicts[levels[:-1]]
+        sections = {level for at, level in enumerate(levels) if levels[:at] in optimizers}
+        if ("param_groups" in sections and field != "params") or (
+            "state" in sections and field == "step"
+        ):
+            return True
+        if math.prod(array.shape) != 1:
+            return False
+        if _COUNTER_FIELD.fullmatch(field) or "extra" in sections:
+            return True
+        if field in _ASGD_FIELDS and "step" in siblings and not _is_larger(siblings["step"], array):
+            return True
+        if field in ("scale", "_scale") and any(n.endswith("scaler") for n in levels[-2:-1]):
+            return True
+        # A moment has its parameter's shape, so a scalar beside a larger tensor is not one.
+        if "state" in sections and any(_is_larger(other, array) for other in siblings.values()):
+            return True
+        return not _SETTINGS_FIELDS.isdisjoint(siblings)
+
+    return {
+        leaf.name for levels, leaf in named if isinstance(leaf, Array) and is_counter(levels, leaf)
+    }
+
+
+def _levels(name: str) -> _Levels:
+    """DCP joins an optimizer's levels with dots. The members of a list go by the list's name."""
+    levels = re.split("[/.]", name)
+    while len(levels) > 1 and levels[-1].isdecimal():
+        levels.pop()
+    return tuple(levels)
+
+
+def _is_larger(other: object, scalar: Array) -> bool:
+    return isinstance(other, Array) and (
+        math.prod(other.shape) > 1 or len(other.shape) > len(scalar.shape)
+    )
