@@ -11,6 +11,7 @@ import dask.local
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
+from zshard.engine.cluster import require_same_zshard
 from zshard.engine.pool import Pool
 from zshard.errors import UnsupportedValueError
 from zshard.storage import cancellation
@@ -53,13 +54,18 @@ def batched(items: Iterable[T], nbytes: Callable[[T], int], most: int) -> Iterat
 
 
 def check_client(client: Client | None) -> None:
-    if client is not None and not hasattr(client, "scheduler_info"):
+    """Refuse a client that could not run zshard's tasks. One that has no workers yet passes."""
+    if client is None:
+        return
+    if not hasattr(client, "scheduler_info"):
         raise UnsupportedValueError(
             f"client= takes a distributed.Client, not a {type(client).__name__}; "
             "for an address, pass distributed.Client(address)"
         )
-    if client is not None and client.status == "closed":
+    if client.status == "closed":
         raise UnsupportedValueError("client= is closed; make a new distributed.Client")
+    if not client.asynchronous:  # on its own event loop, nothing can wait for an answer
+        require_same_zshard(client)
 
 
 def run(
@@ -87,6 +93,10 @@ def run(
     if not work:
         return []
     if client is not None:
+        if not client.nthreads():
+            # A task, and not `wait_for_workers`, since an adaptive cluster grows only for tasks.
+            wait_for([client.submit(str, "any worker", pure=False)], [0], client, ignore)
+            check_client(client)
         futures = client.get(graph(ignore), keys, sync=False)
         wait_for(futures, [task.nbytes for task in work], client, advance)
         return list(client.gather(futures))
