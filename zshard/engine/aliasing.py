@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from zshard.engine.buffers import HostBuffer
 from zshard.engine.planner import ArraySource, Request
 from zshard.engine.scratch import WINDOW, NDArray
+from zshard.engine.shared_memory import share_memory
 from zshard.errors import MismatchError
 from zshard.geometry.box import Box
 
@@ -23,7 +24,7 @@ def require_intact(requests: Sequence[Request]) -> None:
     """After a read into host memory, check that no target was overwritten through another."""
     for neighbours in _neighbours(requests):
         pairs = itertools.combinations((view for _, view in neighbours), 2)
-        if len(neighbours) > _PAIRS_WORTH_SOLVING or any(_overlap(*pair) for pair in pairs):
+        if len(neighbours) > _PAIRS_WORTH_SOLVING or any(share_memory(*pair) for pair in pairs):
             for request, view in neighbours:
                 _require_stored(request, view)
 
@@ -44,13 +45,6 @@ def _neighbours(requests: Sequence[Request]) -> Iterator[list[_Target]]:
         group.append(targets[number])
         end = max(end, stop)
     yield group
-
-
-def _overlap(first: NDArray, second: NDArray) -> bool:
-    try:
-        return np.shares_memory(first, second, max_work=10_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
 
 
 def _require_stored(request: Request, view: NDArray) -> None:

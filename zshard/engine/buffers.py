@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from fastcrc import crc64
 from numpy.lib.array_utils import byte_bounds
 
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
+from zshard.engine.shared_memory import overlaps_itself
 from zshard.geometry.box import Box, Shape
 from zshard.spec.dtypes import DType
 
@@ -38,13 +39,7 @@ class Buffer(Source, Sink, Protocol):
         """Why it cannot be filled, if it cannot."""
 
 
-EXPANDED = "is expanded, so its elements share memory; copy it first"
-
-
-def is_expanded(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    if 0 not in strides or 0 in shape:
-        return False
-    return any(length > 1 and not step for length, step in zip(shape, strides, strict=True))
+OVERLAPPING = "is expanded or overlaps itself, so its elements share memory; copy it first"
 
 
 class HostBuffer:
@@ -80,9 +75,12 @@ class HostBuffer:
         return f"{checksum:x}"
 
     def obstacle(self) -> str | None:
-        if not self._array.flags.writeable:
+        array, flags = self._array, self._array.flags
+        if not flags.writeable:
             return "is a read-only array; pass a writable copy"
-        return EXPANDED if is_expanded(self._array.shape, self._array.strides) else None
+        if flags.c_contiguous or not overlaps_itself(array.shape, array.strides, array.itemsize):
+            return None
+        return OVERLAPPING
 
 
 def as_bytes(data: NDArray) -> memoryview:

@@ -10,6 +10,7 @@ from zshard.errors import UnsupportedValueError
 from zshard.geometry.grid import Grid
 from zshard.handlers import table
 from zshard.handlers.base import TensorHandler
+from zshard.handlers.numpy_handler import refuse_masked
 from zshard.handlers.shards import Lazy, LocalShards
 from zshard.spec import dtypes
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 class DaskHandler(TensorHandler["dask.array.Array"]):
     def describe(self, name: str, tensor: dask.array.Array) -> LocalShards:
+        from dask.array.utils import meta_from_array
+
+        refuse_masked(name, meta_from_array(tensor))
         if any(map(math.isnan, tensor.shape)):
             raise UnsupportedValueError(
                 "its chunk sizes are unknown; call compute_chunk_sizes() first"

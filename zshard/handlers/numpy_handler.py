@@ -16,12 +16,19 @@ from zshard.spec import dtypes
 from zshard.spec.dtypes import DType
 
 
+def refuse_masked(name: str, array: object) -> None:
+    if is_a(array, "numpy.ma", "MaskedArray"):
+        raise UnsupportedValueError(
+            f"cannot use {name!r}: a MaskedArray is not a plain tensor or array, and its mask "
+            "would be lost; store its data and its mask as two arrays"
+        )
+
+
 class NumPyHandler(TensorHandler[NDArray]):
     allocates = "numpy"
 
     def describe(self, name: str, tensor: NDArray) -> LocalShards:
-        if is_a(tensor, "numpy.ma", "MaskedArray"):  # its mask would be lost
-            raise UnsupportedValueError(f"a {type(tensor).__name__} is not a plain tensor or array")
+        refuse_masked(name, tensor)
         array, dtype = np.asarray(tensor), dtypes.of_numpy(tensor.dtype)
         address = array.__array_interface__["data"][0] if array.size else id(tensor)
         pieces = place(Shard.whole(array.shape), HostBuffer(array, dtype))

@@ -14,7 +14,9 @@ from zshard.errors import MismatchError, UnsupportedValueError
 from zshard.formats.native.writer import ChunkWrite, Destination, Packed
 from zshard.geometry.box import Shape
 from zshard.geometry.grid import Grid
+from zshard.handlers.numpy_handler import refuse_masked
 from zshard.handlers.shards import BufferPiece
+from zshard.spec import keys
 from zshard.spec.manifest import ArrayEntry
 
 if TYPE_CHECKING:
@@ -61,6 +63,7 @@ def _chunks(grid: Grid) -> tuple[Shape, ...]:
 def _write_block(
     destination: Destination, entry: ArrayEntry, position: Shape, advance: Advance, block: object
 ) -> list[Packed]:
+    refuse_masked(keys.display_name(entry.folder), block)
     box, dtype, data = entry.spec.grid.box(position), entry.spec.dtype, np.asarray(block)
     if data.shape != box.size or data.dtype.newbyteorder("=") != dtype.numpy.newbyteorder("="):
         raise MismatchError(

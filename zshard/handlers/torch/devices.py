@@ -13,9 +13,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from zshard.engine.buffers import EXPANDED, Fill, is_expanded
+from zshard.engine.buffers import OVERLAPPING, Fill
 from zshard.engine.pool import THREAD_NAME
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
+from zshard.engine.shared_memory import overlaps_itself
 from zshard.geometry.box import Box
 from zshard.spec.dtypes import DType
 
@@ -114,12 +115,15 @@ def finish_copies() -> None:
 
 
 class DeviceBuffer:
-    """A tensor that NumPy cannot view: one on a device, or a lazily conjugated or negated one."""
+    """A tensor that NumPy cannot view: one on a device, or a lazily conjugated or negated one.
+
+    Only resolved values pass between host and device. torch resolves a lazy bit in the copy's
+    target as soon as the copy is queued, which on the host is before the data has arrived.
+    """
 
     def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
-        self._tensor = (
-            tensor.detach() if tensor.is_conj() or tensor.is_neg() else _as_carrier(tensor)
-        )
+        self._is_lazy = tensor.is_conj() or tensor.is_neg()
+        self._tensor = tensor.detach() if self._is_lazy else _as_carrier(tensor)
         self._dtype = dtype
         self._ring = _ring(tensor.device)
         self._ring.follow_caller()
@@ -129,17 +133,25 @@ class DeviceBuffer:
         as_numpy = used.numpy().view(self._dtype.carrier).reshape(box.size)
         return used.view(self._tensor.dtype).view(box.size), as_numpy
 
+    def _resolved(self, source: torch.Tensor) -> torch.Tensor:
+        """`source`, or for a lazy tensor a copy of its values on the device."""
+        if not self._is_lazy:
+            return source
+        resolved = torch.empty(source.shape, dtype=source.dtype, device=self._tensor.device)
+        self._ring.copy(resolved, source)
+        return resolved
+
     def fill(self, box: Box, write: Fill) -> None:
         with self._ring.slot() as memory:
             host, data = self._views(memory, box)
             write(data)
-            self._ring.copy(self._tensor[box.slices], host)
+            self._ring.copy(self._tensor[box.slices], self._resolved(host))
 
     def fetch(self, box: Box) -> NDArray:
         out = scratch_array("device", box.size, self._dtype.carrier)
         with self._ring.slot() as memory:
             host, data = self._views(memory, box)
-            self._ring.copy(host, self._tensor[box.slices])
+            self._ring.copy(host, self._resolved(self._tensor[box.slices]))
             self._ring.mark().synchronize()
             out[...] = data
         return out
@@ -157,7 +169,11 @@ class DeviceBuffer:
             return f"device:{int(total):x}"
 
     def obstacle(self) -> str | None:
-        return EXPANDED if is_expanded(self._tensor.shape, self._tensor.stride()) else None
+        tensor, itemsize = self._tensor, self._dtype.itemsize
+        if tensor.is_contiguous():
+            return None
+        strides = tuple(step * itemsize for step in tensor.stride())
+        return OVERLAPPING if overlaps_itself(tuple(tensor.shape), strides, itemsize) else None
 
 
 def _mix(words: torch.Tensor) -> torch.Tensor:

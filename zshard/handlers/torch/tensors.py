@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
-from operator import add
+from operator import add, mul
 from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
@@ -50,28 +50,40 @@ def needs_staging(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
 
 
-def _buffer(tensor: torch.Tensor, dtype: DType) -> Buffer:
+def _buffer(name: str, tensor: torch.Tensor, dtype: DType) -> Buffer:
+    """Every tensor passes through here, so each fact is asked of torch only once."""
+    count, strides = tensor.numel(), None
+    if not count:
+        return HostBuffer(np.empty(tensor.shape, dtype.carrier), dtype)
+    span, storage = count * dtype.itemsize, tensor.untyped_storage()
+    if not tensor.is_contiguous():
+        strides = tuple(step * dtype.itemsize for step in tensor.stride())
+        span = sum(map(mul, tensor.shape, strides)) - sum(strides) + dtype.itemsize
+    if (needed := tensor.storage_offset() * dtype.itemsize + span) > storage.nbytes():
+        raise UnsupportedValueError(
+            f"{name!r} needs {needed:,} bytes, but its storage has been freed or cut to "
+            f"{storage.nbytes():,}, as sharding and offloading do between uses; gather it or "
+            "bring it back first, or leave it out with select="
+        )
     if needs_staging(tensor):
         return DeviceBuffer(tensor, dtype)
-    if not tensor.numel():
-        return HostBuffer(np.empty(tensor.shape, dtype.carrier), dtype)
-    return HostBuffer(np.asarray(_Exposed(tensor, dtype)), dtype)
+    return HostBuffer(np.asarray(_Exposed(tensor, storage, strides, dtype)), dtype)
 
 
 class _Exposed:
     """Shows a CPU tensor's memory to NumPy. `Tensor.numpy` would forbid any later resize."""
 
-    def __init__(self, tensor: torch.Tensor, dtype: DType) -> None:
-        self._owner = tensor.untyped_storage()
+    def __init__(
+        self, tensor: torch.Tensor, owner: torch.UntypedStorage, strides: Shape | None, dtype: DType
+    ) -> None:
+        self._owner = owner
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
             "typestr": dtype.carrier.str,
             "shape": tuple(tensor.shape),
+            "strides": strides,
         }
-        if not tensor.is_contiguous():
-            strides = tuple(step * dtype.itemsize for step in tensor.stride())
-            self.__array_interface__["strides"] = strides
 
 
 def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -141,7 +153,7 @@ def hold(name: str, tensor: torch.Tensor) -> LocalShards:
         return LocalShards.of_shards(name, shape, shards, id(tensor))
     plain = _plain(name, tensor)
     shape, dtype = tuple(plain.shape), dtype_of(plain)
-    pieces = [] if plain.is_meta else place(Shard.whole(shape), _buffer(plain, dtype))
+    pieces = [] if plain.is_meta else place(Shard.whole(shape), _buffer(name, plain, dtype))
     return LocalShards(
         shape, dtype, "torch", pieces, _memory(plain), whole=True, meta=plain.is_meta
     )
@@ -155,7 +167,7 @@ def _hold_dtensor(name: str, tensor: DTensor) -> LocalShards:
     shape, dtype = tuple(compat.dtensor_spec(tensor).shape), dtype_of(local)
     pieces: list[BufferPiece] = []
     if shard is not None and shard.pieces and not local.is_meta:
-        pieces = place(shard, _buffer(local, dtype))
+        pieces = place(shard, _buffer(name, local, dtype))
     memory = *_memory(local), shape, on_mesh
     return LocalShards(shape, dtype, "torch", pieces, memory, on_mesh=on_mesh, meta=local.is_meta)
 
