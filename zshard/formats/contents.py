@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from zshard.engine.views import ShardedTree
 from zshard.errors import listing, warn
+from zshard.formats.rank_union import Union, union_of
 from zshard.storage.store import Store
 from zshard.tree import trees
 from zshard.tree.selection import Selection
@@ -46,6 +48,19 @@ class RankValues(Mapping[int, Tree], Indivisible):
     def outline(self) -> Tree:
         return self[next(iter(self))]
 
+    @property
+    def lowest(self) -> Tree:
+        return self[next(iter(self))]
+
+    def stand_in(self, path: Path, borrowed: list[str]) -> Tree:
+        """What a rank with no value gets. The names that only the lowest rank gave are noted."""
+        borrowed += (trees.name_of((*path, *below)) for below in self._union.borrowed)
+        return self._union.value
+
+    @cached_property
+    def _union(self) -> Union:
+        return union_of(list(self), self._read)
+
     def map(self, function: Callable[[Tree], Tree]) -> RankValues:
         return RankValues(self._runs, lambda rank: function(self._read(rank)))
 
@@ -81,16 +96,14 @@ class Contents:
 
 
 def for_rank(tree: Tree, rank: int | None, borrowed: list[str] | None = None) -> Tree:
-    """The tree as one rank saved it. Where it saved nothing, take the lowest rank's and note it."""
+    """The tree as one rank saved it. Where it saved nothing, it gets a stand-in."""
 
     def choose(path: Path, leaf: object) -> object:
         if type(leaf) is not RankValues:
             return leaf
         if rank is not None and rank in leaf:
             return leaf[rank]
-        if borrowed is not None:
-            borrowed.append(trees.name_of(path))
-        return leaf[next(iter(leaf))]
+        return leaf.stand_in(path, [] if borrowed is None else borrowed)
 
     return trees.map_leaves(choose, tree)
 
@@ -98,8 +111,8 @@ def for_rank(tree: Tree, rank: int | None, borrowed: list[str] | None = None) ->
 def warn_of_borrowing(names: list[str]) -> None:
     if names:
         warn(
-            f"{listing(names)} had a value for each rank of the save; using the lowest rank's. "
-            "zshard.open(path).tree has them all"
+            f"{listing(dict.fromkeys(names))} had a value for each rank of the save; using the "
+            "lowest rank's. zshard.open(path).tree has them all"
         )
 
 
@@ -108,5 +121,5 @@ def trees_for_ranks(sharded: ShardedTree, ranks: Iterable[int], saved_by: int) -
     same_size = sharded.assignment.sharding.world_size == saved_by
     borrowed: list[str] = []
     found = {r: for_rank(sharded.tree_of(r), r if same_size else None, borrowed) for r in ranks}
-    warn_of_borrowing(list(dict.fromkeys(borrowed)))
+    warn_of_borrowing(borrowed)
     return found

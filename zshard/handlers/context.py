@@ -92,7 +92,7 @@ class LoadContext(Protocol):
         """Have the target's own handler bind it. `stored` may be ABSENT or RankValues."""
 
     def for_this_rank(self, stored: RankValues, path: Path, *, learned: bool = False) -> object:
-        """This rank's value, or else the lowest rank's, which is an error if it is `learned`."""
+        """This rank's value, or else the other ranks', which is an error if it is `learned`."""
 
     def take(self, stored: object, path: Path) -> object:
         """A stored subtree that a target takes whole, with this rank's per-rank values."""

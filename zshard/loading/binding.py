@@ -84,15 +84,14 @@ class Binder:
     def for_this_rank(self, stored: RankValues, path: Path, *, learned: bool = False) -> object:
         if self.saved_rank is not None and self.saved_rank in stored:
             return stored[self.saved_rank]
-        if learned and len(stored) > 1:
-            self.problems.misfits.append(
-                f"{name_of(path)!r} differed between the {len(stored)} ranks that saved it, and "
-                "this rank is not one of them. If those were parts of one tensor, save it as "
-                "zshard.Sharded"
-            )
-        else:
-            self.problems.borrowed.append(name_of(path))
-        return stored[next(iter(stored))]
+        if not learned or len(stored) == 1:
+            return stored.stand_in(path, self.problems.borrowed)
+        self.problems.misfits.append(
+            f"{name_of(path)!r} differed between the {len(stored)} ranks that saved it, and "
+            "this rank is not one of them. If those were parts of one tensor, save it as "
+            "zshard.Sharded"
+        )
+        return stored.lowest
 
     def take(self, stored: object, path: Path) -> object:
         self.found += 1
