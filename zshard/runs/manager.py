@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from zshard.errors import (
-    CheckpointNotFoundError,
-    UnsupportedValueError,
-    ZshardError,
-    listing,
-    nearest,
-    warn,
-)
-from zshard.formats.native.ownership import CHECKPOINT
+from zshard.errors import UnsupportedValueError, listing, nearest
 from zshard.geometry.sharding import is_count
 from zshard.loading.load import load_sharded
+from zshard.runs.folder import RunFolder
+from zshard.runs.latest import load_latest
+from zshard.runs.retention import Retention
 from zshard.saving.request import Keywords, SaveRequest
 from zshard.saving.save import save_sharded, save_sharded_async
 from zshard.saving.saver import saver
-from zshard.spec import keys, limits
-from zshard.spec.manifest import Manifest, is_bare_zarr
-from zshard.storage.commit.janitor import Janitor
 from zshard.storage.locate import Location, StorageOptions, locate
 
 
@@ -56,29 +47,29 @@ class CheckpointManager:
             raise UnsupportedValueError(
                 "keep_every= needs keep_last=, since without it every step is kept"
             )
-        self._store = locate(path, storage_options)
+        self._run = RunFolder(locate(path, storage_options))
         self._storage_options = storage_options
         self._keep_last, self._keep_every = keep_last, keep_every
-        self._committed: set[int] = set()  # so that tidying reads no old manifest twice
-        self._janitor = Janitor(self._store, CHECKPOINT)
+        self._retention = Retention(self._run, keep_last, keep_every)
 
     def __repr__(self) -> str:
         keep = f"keep_last={self._keep_last}, keep_every={self._keep_every}"
-        return f"CheckpointManager({self._store.where()}, {keep})"
+        return f"CheckpointManager({self._run.store.where()}, {keep})"
 
     def path(self, step: int) -> str:
         """Where a step is, or would be, saved."""
         if not is_count(step):
             raise UnsupportedValueError(f"a step is a whole number from 0, not {step!r}")
-        return f"{self._store.url}/{int(step)}"
+        return self._run.path(int(step))
 
     def steps(self) -> list[int]:
         """The committed steps, in order."""
-        return list(filter(self._is_committed, self._folders()))
+        return self._run.steps()
 
     def latest(self) -> int | None:
         """The highest committed step, or None."""
-        return next(filter(self._is_committed, reversed(self._folders())), None)
+        step = self._run.latest()
+        return None if step is None else step.number
 
     def save(self, step: int, state: object, **options: object) -> None:
         """Save a step as `save_sharded` does, with its options, and then delete old steps."""
@@ -97,10 +88,8 @@ class CheckpointManager:
         """Load a step, by default the latest, as `load_sharded` does, with its options."""
         keywords = self._keywords("load", load_sharded, options)
         saver.settle()
-        if step is None and (step := self.latest()) is None:
-            raise CheckpointNotFoundError(
-                f"no step has been saved in {self._store.where()}; check latest() before loading"
-            )
+        if step is None:
+            return load_latest(self._run, state, keywords)
         return load_sharded(self.path(step), state, **keywords)
 
     def _keywords(
@@ -117,73 +106,9 @@ class CheckpointManager:
 
     def _request(self, step: int, state: object, keywords: dict[str, object]) -> SaveRequest:
         return SaveRequest(
-            f"{self._store.url}/{step}",
+            self._run.path(step),
             state,
             Keywords.among(keywords),
             check=partial(self.path, step),  # so that a bad step fails on every rank
-            after_commit=lambda: self._tidy(int(step)),
+            after_commit=lambda: self._retention.tidy(int(step)),
         )
-
-    def _folders(self) -> list[int]:
-        names = (name for name in self._store.commits.child_names() if name.isdecimal())
-        return sorted(int(name) for name in names if name == str(int(name)))
-
-    def _root(self, step: int) -> bytes | None:
-        for store in self._store.child(str(step)).commits.places_to_read():
-            root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
-            if root is not None and not is_bare_zarr(root):
-                return root
-        return None
-
-    def _is_committed(self, step: int) -> bool:
-        return self._root(step) is not None
-
-    def _opens(self, step: int) -> bool:
-        """A step with a damaged manifest must not take the place of a sound one."""
-        with _only_warning(f"step {step} does not count among those to keep"):
-            root = self._root(step)
-            return root is not None and bool(Manifest.decode(root, self._store.where(str(step))))
-        return False
-
-    def _tidy(self, saved: int) -> None:
-        """Runs on rank 0. The step is already committed, so a failure here is only a warning."""
-        with _only_warning(f"step {saved} is saved, but cleaning up after it failed"):
-            folders = self._folders()
-            known = self._committed & set(folders) | {saved}
-            self._committed = known | set(filter(self._is_committed, set(folders) - known))
-            steps = sorted(self._committed, reverse=True)
-            if later := [step for step in reversed(steps) if step > saved]:
-                warn(
-                    f"saved step {saved}, but later steps exist: {listing(later)}. They are kept, "
-                    f"and latest() gives {later[-1]}; delete them if the run was rolled back"
-                )
-            if self._keep_last is not None:
-                self._retain([step for step in steps if step < saved], self._keep_last - 1)
-            self._janitor.visit([self._store.child(str(s)) for s in folders if s not in steps])
-
-    def _retain(self, newest_first: list[int], wanted: int) -> None:
-        for step in newest_first:
-            if wanted:
-                wanted -= self._opens(step)
-            elif not (self._keep_every and step % self._keep_every == 0):
-                self._committed.remove(step)
-                self._delete(step)
-
-    def _delete(self, step: int) -> None:
-        target = self._store.child(str(step))
-        if target.url != self.path(step):
-            return  # a link to a checkpoint that lives elsewhere is not this run's to delete
-        with _only_warning(f"could not delete step {step}"):
-            if kept := target.commits.delete(CHECKPOINT):
-                warn(
-                    f"deleted step {step}, but left files that zshard did not write: "
-                    f"{listing(kept)}"
-                )
-
-
-@contextmanager
-def _only_warning(what: str) -> Iterator[None]:
-    try:
-        yield
-    except ZshardError as error:
-        warn(f"{what}: {error}")

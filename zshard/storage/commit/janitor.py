@@ -1,4 +1,4 @@
-"""Removing what crashed writers left in a folder of outputs."""
+"""Removing what crashed writers left in place."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from zshard.storage.store import Store
 class Janitor:
     """Never waits. A lease shows that it is dead by not changing, so it goes on a later visit."""
 
-    def __init__(self, parent: Store, kind: Kind) -> None:
-        self._parent, self._kind = parent, kind
+    def __init__(self, kind: Kind) -> None:
+        self._kind = kind
         self._first_seen: dict[tuple[str, lease.LeaseState], float] = {}
 
-    def visit(self, unfinished: list[Store]) -> None:
-        self._parent.commits.sweep()
-        for store in unfinished:
-            if state := lease.state_of(store):
-                since = self._first_seen.setdefault((store.url, state), time.monotonic())
-                if time.monotonic() - since >= lease.DEAD_SECONDS:
-                    delete_in_place(store, self._kind, known_dead=state)
-                    store.commits.remove_if_empty()
+    def visit(self, store: Store) -> bool:
+        """Look at a folder with no committed output. Returns whether it needs another visit."""
+        if (state := lease.state_of(store)) is None:
+            return False
+        since = self._first_seen.setdefault((store.url, state), time.monotonic())
+        if time.monotonic() - since < lease.DEAD_SECONDS:
+            return True
+        delete_in_place(store, self._kind, known_dead=state)
+        store.commits.remove_if_empty()
+        return False

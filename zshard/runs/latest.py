@@ -1,0 +1,76 @@
+"""Loading a run's latest step, which a trainer elsewhere may delete at any moment."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from zshard.errors import CheckpointNotFoundError, ZshardError, warn
+from zshard.formats.native.reader import open_stored
+from zshard.handlers.process_group import process_place
+from zshard.loading.load import load_sharded
+from zshard.runs.folder import RunFolder, Step
+from zshard.spec import keys
+from zshard.tree import trees
+
+_PATIENCE_SECONDS = 600
+
+
+def load_latest(run: RunFolder, state: object, keywords: dict[str, Any]) -> object:
+    """If the step goes before it has been read, start again with the one that took its place."""
+    if isinstance(keywords["select"], Iterator):  # a second attempt needs it too
+        keywords = keywords | {"select": list(keywords["select"])}
+    if (step := run.latest()) is None:
+        raise CheckpointNotFoundError(
+            f"no step has been saved in {run.store.where()}; check latest() before loading"
+        )
+    first, deadline = step, time.monotonic() + _PATIENCE_SECONDS
+    touched: Step | None = None  # the last step whose values may be in the state
+    while True:
+        try:
+            loaded = load_sharded(run.path(step.number), state, **keywords)
+            if not _may_be_foreign(run, step):
+                break
+            touched = step
+        except ZshardError as error:
+            if run.committed(step.number) == step:
+                raise
+            if not isinstance(error, CheckpointNotFoundError):
+                touched = step
+        newer = run.latest()
+        if newer is None or newer.number < step.number:
+            raise _gone(run, step, "no later step has taken its place")
+        if time.monotonic() > deadline:
+            raise _gone(run, step, "steps go faster than they can be read; raise keep_last")
+        if state is not None and touched and not _replaces(run, newer, touched, keywords):
+            raise _gone(run, step, f"step {newer.number} would not replace all that it held")
+        step = newer
+    if step is not first and len(process_place(keywords["group"])[0]) > 1:
+        warn(
+            f"step {first.number} went while this rank read it, so it loaded step {step.number}. "
+            "Other ranks may have loaded another; agree on one, and pass it as step="
+        )
+    return loaded
+
+
+def _may_be_foreign(run: RunFolder, step: Step) -> bool:
+    """Files that a deletion leaves, such as a `model.safetensors`, would have loaded too."""
+    store = run.child(step.number)
+    return not store.has(keys.METADATA) and any(store.entries())
+
+
+def _replaces(run: RunFolder, newer: Step, older: Step, keywords: dict[str, Any]) -> bool:
+    """Whether a load of `newer` either overwrites all that `older` put in a state, or raises."""
+    new, old = (open_stored(run.child(step.number), step.root) for step in (newer, older))
+    if new.world_size != old.world_size:
+        return False  # PerRank targets may be filled from one, and left alone by the other
+    new_paths, old_paths = ({path for path, _ in trees.leaves(each.tree)} for each in (new, old))
+    return bool(keywords["strict"]) or new_paths >= old_paths
+
+
+def _gone(run: RunFolder, step: Step, reason: str) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(
+        f"step {step.number} of {run.store.where()} went while it was read, and {reason}. "
+        "The state may be partly filled, so load into a new one"
+    )
