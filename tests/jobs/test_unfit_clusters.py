@@ -105,7 +105,7 @@ def test_an_unfit_scheduler_is_named(tmp_path, source, package, fault):
         assert_all_refused(source, tmp_path / "out", client, f"scheduler 'tcp.* {fault}")
 
 
-@pytest.mark.parametrize("package", [None, LACKING], ids=["fit", "unfit"])
+@pytest.mark.parametrize("package", [None, pytest.param(LACKING, marks=pytest.mark.slow)])
 def test_a_job_waits_for_the_first_worker_and_asks_it(empty, tmp_path, source, package):
     assert not empty.nthreads()
     with ThreadPoolExecutor(1) as thread:
