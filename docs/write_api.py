@@ -18,7 +18,7 @@ string, a `Path` or a URL. [Errors](guarantees.md#errors) have a table of their 
 """
 SECTIONS = {
     "Saving and loading": "save_sharded save_sharded_async load_sharded CheckpointManager",
-    "Describing a state": "Sharding Fused Sharded PerRank Merged",
+    "Describing a state": "Sharding Fused Sharded PerRank Merged Trainable",
     "Looking": "open Checkpoint LazyArray Plan VerifyReport diff DiffReport Difference",
     "Batch jobs": "reshard export scatter",
     "Other libraries": "dcp.Writer dcp.Reader register_zarr_dtypes",

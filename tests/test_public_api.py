@@ -34,6 +34,7 @@ SIGNATURES = {
     "Sharded": "shape shards *",
     "PerRank": "value *",
     "Merged": "parts *",
+    "Trainable": "module *",
     "CheckpointManager": "path * keep_last keep_every storage_options",
     "CheckpointManager.save": "self step state *",
     "CheckpointManager.save_async": "self step state *",

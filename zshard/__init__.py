@@ -24,7 +24,7 @@ from zshard.errors import (
 )
 from zshard.geometry.sharded import Sharded
 from zshard.geometry.sharding import Fused, Sharding
-from zshard.handlers.markers import Merged, PerRank
+from zshard.handlers.markers import Merged, PerRank, Trainable
 from zshard.jobs.diff import Difference, DiffReport, diff
 from zshard.jobs.export import export
 from zshard.jobs.reshard import reshard
@@ -54,6 +54,7 @@ __all__ = [
     "Sharding",
     "ShardingError",
     "StorageError",
+    "Trainable",
     "UnsupportedValueError",
     "VerifyReport",
     "ZshardError",

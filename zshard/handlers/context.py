@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from zshard.engine.array import Array
@@ -24,7 +25,9 @@ _Adapter = TypeVar("_Adapter")
 class StateIndex:
     """Lets one leaf find the others, as an optimizer must to name its parameters."""
 
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, stored: object = None) -> None:
+        self.stored = stored  # in a load, the whole stored tree
+        self.undo = ExitStack()  # takes back what binding had to change, if the state is refused
         self._trees: list[tuple[Path, object]] = [((), state)]
         self._adapters: dict[Hashable, tuple[object, object]] = {}
 
@@ -82,6 +85,7 @@ class LoadContext(Protocol):
     saved_world_size: int
     saved_rank: int | None  # this rank, if the save had the same number of ranks
     selection: Selection
+    strict: bool
     problems: Problems
     reads: PendingReads
     text_keys: bool  # the checkpoint went through DCP, which turns dict keys into strings
@@ -102,6 +106,12 @@ class LoadContext(Protocol):
 
     def misfit(self, path: Path, stored: object, wanted: str) -> None:
         """Report that the target needs `wanted`, such as "a dict", and something else is stored."""
+
+    def before_reads(self, step: Callable[[], None], *, doubtful: bool) -> None:
+        """Run a step that may change the state, and add reads and problems, once all else fits.
+
+        Steps that are `doubtful`, and so likely to find a problem, run first.
+        """
 
     def watch_meta_tensors(self, names: Callable[[], Iterable[str]]) -> None:
         """After the load, `names` says which tensors still have no memory, for a warning."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from zshard.errors import UnsupportedValueError
 from zshard.handlers.optional import is_a
@@ -36,6 +36,23 @@ class PerRankTree(Indivisible):
         return self.tree
 
 
+class Trainable:
+    """A module's buffers, and those of its parameters that require grad, such as LoRA's.
+
+    They are stored under the module's usual names, with any extra state. A load never changes a
+    frozen parameter, even if the checkpoint has a value for it. A trainable parameter that is not
+    stored is an error. `module` may also be a `Merged` of modules.
+    """
+
+    def __init__(self, module: object) -> None:
+        if not all(map(_is_module, module.parts if isinstance(module, Merged) else [module])):
+            raise UnsupportedValueError(f"Trainable takes a module, not a {type(module).__name__}")
+        self.module: Any = module
+
+    def __repr__(self) -> str:
+        return f"Trainable({type(self.module).__name__})"
+
+
 class Merged:
     """Several modules, or several optimizers, under one set of names.
 
@@ -56,8 +73,24 @@ class Merged:
         return f"Merged([{', '.join(type(part).__name__ for part in self.parts)}])"
 
 
+class Part(NamedTuple):
+    """One module or optimizer of a `Merged` or a `Trainable`."""
+
+    value: object
+    only_trainable: bool
+
+
+def parts_of(value: object, only_trainable: bool = False) -> list[Part]:
+    """What is inside any nesting of `Merged` and `Trainable`. Any other value is its own part."""
+    if isinstance(value, Trainable):
+        return parts_of(value.module, True)
+    if isinstance(value, Merged):
+        return [part for each in value.parts for part in parts_of(each, only_trainable)]
+    return [Part(value, only_trainable)]
+
+
 def _is_module(value: object) -> bool:
-    return is_a(value, "torch.nn", "Module")
+    return isinstance(value, Trainable) or is_a(value, "torch.nn", "Module")
 
 
 def _is_optimizer(value: object) -> bool:

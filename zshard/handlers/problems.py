@@ -22,6 +22,12 @@ _WARNINGS = {
         "not loaded, since the object's own state_dict lacks them: {}. If it makes them lazily, "
         "make them before loading; for pipeline stages, use zshard.Merged"
     ),
+    "unversioned": (
+        "the checkpoint does not say which version of {} it holds. The names fit the current "
+        "one, so no conversion from an older version was run"
+    ),
+    "forgiven": "not loaded, since the module's own load_state_dict skipped them: {}",
+    "not_hooked": "FSDP1 is loaded shard by shard, without the load hooks or loaders of {}",
     "regrouped": (
         "{} has its parameter groups in another order than was saved. Each has its own settings "
         "back, but a scheduler goes by position, and will swap their learning rates"
@@ -35,12 +41,19 @@ class Problems:
     unknown: list[str] = field(default_factory=list)
     misfits: list[str] = field(default_factory=list)  # whole sentences, where the others are names
     selected_in_vain: bool = False  # nothing that select= chose has a target
+    ran_hooks: bool = False  # a module's own loading code has run, and may have changed it
     # The rest are only warned of.
     borrowed: list[str] = field(default_factory=list)  # given another rank's value
     not_restored: list[str] = field(default_factory=list)  # PerRank targets left as they were
     other_stages: list[str] = field(default_factory=list)  # stored modules that no rank has
     unread: list[str] = field(default_factory=list)  # stored by an object that now lacks them
+    unversioned: list[str] = field(default_factory=list)  # modules whose version is assumed
+    forgiven: list[str] = field(default_factory=list)  # skipped by a load_state_dict override
+    not_hooked: list[str] = field(default_factory=list)  # modules whose loading code cannot run
     regrouped: list[str] = field(default_factory=list)  # optimizers with groups in a new order
+
+    def are_fatal(self, strict: bool) -> bool:
+        return bool(self.misfits or (strict and (self.missing or self.unknown)))
 
     def settle(self, where: str, stored: object, strict: bool, alone: bool) -> None:
         """Raise, or else warn about what will be skipped."""
@@ -53,9 +66,9 @@ class Problems:
         if self.selected_in_vain and not lines:
             vain = [f"select= chose {listing(_names(stored), 3)}, and none has a target here"]
         if lines := lines or (vain if strict and alone else []):
-            raise MismatchError(
-                "\n  ".join([f"the state does not fit {where}, and is unchanged:", *lines])
-            )
+            outcome = "as its modules' loaders found" if self.ran_hooks else "and is unchanged"
+            heading = f"the state does not fit {where}, {outcome}:"
+            raise MismatchError("\n  ".join([heading, *lines]))
         skipped = [("the checkpoint lacks", self.missing), ("the state lacks", self.unknown)]
         if parts := vain + [f"{who} {listing(names, 20)}" for who, names in skipped if names]:
             warn(f"skipped in loading {where}: {'; '.join(parts)}")

@@ -6,6 +6,7 @@ new value once the reads are done.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from zshard.engine.array import Array
@@ -28,16 +29,18 @@ class Binder:
     def __init__(
         self,
         state: object,
+        stored: object,
         selection: Selection,
         reads: Reads,
         contents: Contents,
         world_size: int,
         rank: int,
+        strict: bool,
     ) -> None:
-        self.index = StateIndex(state)
+        self.index = StateIndex(state, stored)
         self.world_size, self.saved_world_size = world_size, contents.world_size
         self.saved_rank = rank if world_size == contents.world_size else None
-        self.selection = selection
+        self.selection, self.strict = selection, strict
         self.problems = Problems()
         self.reads: PendingReads = reads
         self.text_keys = contents.text_keys
@@ -45,6 +48,7 @@ class Binder:
         self.found = 0
         self._reads = reads
         self._absent_tensors: list[tuple[str, LocalShards]] = []
+        self._steps: deque[Callable[[], None]] = deque()
         self._meta_watches: list[Callable[[], Iterable[str]]] = []
 
     def bind(self, target: object, stored: object, path: Path, *, loose: bool = False) -> Finish:
@@ -79,7 +83,14 @@ class Binder:
             name for name, shards in self._absent_tensors if not self._reads.will_fill(shards)
         )
         self.problems.misfits += self._reads.conflicts()
+        if self._steps:
+            while self._steps and not self.problems.are_fatal(self.strict):
+                self._steps.popleft()()
+            self.problems.misfits = self.problems.misfits or self._reads.conflicts()
         self.problems.selected_in_vain = self.selection.prunes and not self.found
+
+    def before_reads(self, step: Callable[[], None], *, doubtful: bool) -> None:
+        (self._steps.appendleft if doubtful else self._steps.append)(step)
 
     def for_this_rank(self, stored: RankValues, path: Path, *, learned: bool = False) -> object:
         if self.saved_rank is not None and self.saved_rank in stored:

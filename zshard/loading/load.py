@@ -88,11 +88,13 @@ def load_sharded(
         return tree
 
     target = as_state(state)
-    binder = Binder(target, selection, reads, contents, size, rank)
-    finish = binder.bind(target, stored, ())
-    binder.conclude()
-    binder.problems.misfits += reads.lost_scales(roles)
-    binder.problems.settle(contents.store.where(), stored, strict, alone=size == 1)
+    binder = Binder(target, stored, selection, reads, contents, size, rank, strict)
+    with binder.index.undo as undo:
+        finish = binder.bind(target, stored, ())
+        binder.conclude()
+        binder.problems.misfits += reads.lost_scales(roles)
+        binder.problems.settle(contents.store.where(), stored, strict, alone=size == 1)
+        undo.pop_all()
     reads.run(progress)
     loaded = finish()
     _warn_of_meta_tensors(binder)

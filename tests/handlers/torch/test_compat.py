@@ -12,6 +12,7 @@ COMPAT = PACKAGE / "handlers/torch/compat.py"
 NAMED_TUPLE_API = {"_replace", "_asdict", "_fields", "_make"}
 # Names that are stored in files, and are never looked up in torch.
 STORED = {
+    "spec/values.py": {"_metadata"},
     "handlers/torch/optimizers.py": {"_group"},
     "formats/dcp_folder.py": {"_shard", "_get_layout"},
     "formats/torch_save.py": {

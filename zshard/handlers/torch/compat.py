@@ -7,7 +7,10 @@ The private names of the training libraries that wrap torch's objects are here t
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeGuard
 
 import torch
@@ -143,14 +146,15 @@ def _wrapped_attribute(value: object, wrappers: tuple[_Wrapper, ...]) -> str | N
 
 def wrapped_child(module: nn.Module) -> str | None:
     """The name of the child that a wrapper such as DDP wraps. None for any other module."""
-    if _WRAPPED_CHILDREN.isdisjoint(module._modules):
+    if _WRAPPED_CHILDREN.isdisjoint(children(module)):
         return None
     return _wrapped_attribute(module, _MODULE_WRAPPERS)
 
 
 def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Unlike `named_children`, this lists a shared child under each of its names."""
-    return module._modules
+    members = module._modules  # TorchScript's is no Mapping
+    return members if isinstance(members, dict) else dict(members.items())
 
 
 def direct_tensors(module: nn.Module) -> tuple[tuple[str, torch.Tensor | None], ...]:
@@ -163,10 +167,165 @@ def is_in_state_dict(module: nn.Module, name: str) -> bool:
     return name != "_flat_param" and name not in module._non_persistent_buffers_set
 
 
+def unsaved_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """The module's own buffers that are not persistent."""
+    names = module._non_persistent_buffers_set
+    return (
+        [(n, t) for n, t in module._buffers.items() if n in names and t is not None]
+        if names
+        else []
+    )
+
+
+def is_hidden_level(level: str) -> bool:
+    """Whether a wrapper leaves this level in a state dict's metadata, but not in its keys."""
+    return level in ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def is_norm_layer(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def state_dict_prefix(wrapper: nn.Module) -> str:
+    """The level that a wrapper adds to its child's keys. Most wrappers take it out again."""
+    child = wrapped_child(wrapper)
+    return f"{child}." if child in ("module", "_orig_mod") else ""
+
+
+def without_fabric(module: nn.Module) -> nn.Module:
+    """The module to which Fabric's wrapper passes `state_dict` and `load_state_dict`."""
+    if wrapped_child(module) == "_forward_module":
+        return module._original_module  # type: ignore[return-value]
+    return module
+
+
+# Loading code. That of wrappers, sharding, lazy layers and norm layers changes no stored value.
+
+_PLAIN_LOADERS = frozenset(
+    kind._load_from_state_dict
+    for kind in (nn.Module, nn.modules.batchnorm._NormBase, nn.modules.instancenorm._InstanceNorm)
+)
+_PLAIN_SAVERS = frozenset(
+    kind._save_to_state_dict for kind in (nn.Module, nn.modules.lazy.LazyModuleMixin)
+)
+
+
+def _home(code: object) -> str:
+    return str(getattr(getattr(code, "hook", code), "__module__", None))
+
+
+def _is_plumbing(hook: object) -> bool:
+    return _home(hook).startswith(("torch.distributed.", "torch.nn.modules.lazy"))
+
+
+def _function(method: object) -> object:
+    """Asking the instance for a method also finds one that was patched onto it."""
+    return getattr(method, "__func__", method)
+
+
+def has_load_hooks(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
 def has_custom_loader(module: nn.Module) -> bool:
-    """Norm layers do not count: their loader only upgrades old state dicts."""
-    overridden = module.__class__._load_from_state_dict is not nn.Module._load_from_state_dict
-    return overridden and not isinstance(module, nn.modules.batchnorm._NormBase)
+    if _function(module._load_from_state_dict) not in _PLAIN_LOADERS:
+        return True
+    pre, post = module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+    return bool(pre or post) and not all(map(_is_plumbing, (*pre.values(), *post.values())))
+
+
+def has_torchs_loader(module: nn.Module) -> bool:
+    """Whether all of the module's loading code is part of torch."""
+    hooks = (
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
+    )
+    return all(_home(code).startswith("torch.") for code in (module._load_from_state_dict, *hooks))
+
+
+def has_custom_saver(module: nn.Module) -> bool:
+    hooks = module._state_dict_hooks
+    return (
+        _function(module._save_to_state_dict) not in _PLAIN_SAVERS
+        or _function(module.state_dict) is not nn.Module.state_dict
+        or (bool(hooks) and not all(map(_is_plumbing, hooks.values())))
+    )
+
+
+def overrides_load_state_dict(module: nn.Module) -> bool:
+    return _function(module.load_state_dict) is not nn.Module.load_state_dict
+
+
+class Keys(Protocol):
+    """What torch shows to a load post-hook, which may change both lists."""
+
+    @property
+    def missing_keys(self) -> list[str]: ...
+
+    @property
+    def unexpected_keys(self) -> list[str]: ...
+
+
+PostHook = Callable[[nn.Module, Keys], None]
+
+
+@contextmanager
+def before_post_hooks(module: nn.Module, first: PostHook) -> Iterator[list[Callable[[], None]]]:
+    """Put `first` ahead of the module's own load post-hooks, if it has any.
+
+    FSDP2's post-hooks need the loaded shards, so they are held back, and given to the caller.
+    """
+    hooks = module._load_state_dict_post_hooks
+    held = {key: hook for key, hook in hooks.items() if _is_plumbing(hook)}
+    with ExitStack() as stack:
+        if len(held) < len(hooks):
+            handle = stack.enter_context(module.register_load_state_dict_post_hook(first))
+            hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+        stack.callback(hooks.update, held)
+        hooks.update(dict.fromkeys(held, lambda *_: None))
+        no_keys = nn.modules.module._IncompatibleKeys([], [])
+        yield [partial(hook, module, no_keys) for hook in held.values()]
+
+
+# For each module by name, what its loader is told about the state dict: above all, its version.
+Metadata = dict[str, dict[str, object]]
+
+
+def metadata_of(state_dict: object) -> Metadata:
+    found = getattr(state_dict, "_metadata", None)
+    return found if isinstance(found, dict) else {}
+
+
+def with_metadata(entries: Mapping[str, object], metadata: Metadata) -> OrderedDict[str, object]:
+    state_dict = OrderedDict(entries)
+    state_dict._metadata = metadata  # type: ignore[attr-defined]
+    return state_dict
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """A count that rises by one for each tensor that shares this one's storage."""
+    count: int = torch._C._storage_Use_Count(storage_id(tensor))
+    return count
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Within this, no mode or subclass sees torch's functions."""
+    return torch._C.DisableTorchFunction()
+
+
+def drop_weak_references(layer: nn.RNNBase) -> Callable[[], None]:
+    """A recurrent layer's weak references to its weights stop `swap_tensors`.
+
+    The result makes them again.
+    """
+    layer._flat_weight_refs = []
+    return layer._init_flat_weights
+
+
+def accelerate_hooks(module: nn.Module) -> Sequence[object]:
+    """The hooks that Accelerate runs around the module's forward."""
+    hook = vars(module).get("_hf_hook")
+    return () if hook is None else getattr(hook, "hooks", (hook,))
 
 
 # FSDP1

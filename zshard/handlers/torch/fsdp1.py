@@ -30,6 +30,11 @@ class FlatPart(NamedTuple):
     handle: compat.FlatParamHandle
     member: compat.FlatMember
 
+    @property
+    def requires_grad(self) -> bool:
+        original = self.member.original
+        return (compat.flat_parameter(self.handle) if original is None else original).requires_grad
+
     def view(self, at: int, flat: torch.Tensor) -> Sharded:
         """The run as boxes of the parameter, given that it starts at element `at` of `flat`."""
         shape, start = self.member.shape, self.member.start_in_parameter
@@ -90,7 +95,8 @@ def targets(
 
     def finish(loaded: Mapping[str, object]) -> None:
         for name, module in with_extra.items():
-            module.set_extra_state(loaded[name])
+            if name in loaded:
+                module.set_extra_state(loaded[name])
 
     return entries, finish
 

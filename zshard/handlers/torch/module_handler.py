@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable
 
+import torch
 from torch import nn
 
 from zshard.errors import MismatchError
 from zshard.handlers import table
 from zshard.handlers.base import MergeableHandler
 from zshard.handlers.context import LoadContext, SaveContext, StateIndex
-from zshard.handlers.markers import Merged, PerRank
-from zshard.handlers.stored import Dict, lookup, unclaimed
-from zshard.handlers.torch.modules import ModuleAdapter, split_unexpected
+from zshard.handlers.markers import PerRank, parts_of
+from zshard.handlers.stored import Dict, unclaimed
+from zshard.handlers.torch import compat, lazy_layers, offloading, stages, versions
+from zshard.handlers.torch.custom_loading import CustomLoad
+from zshard.handlers.torch.module_binding import ModuleTargets, bind_in_place, stored_at
+from zshard.handlers.torch.modules import ModuleAdapter
 from zshard.tree.trees import Group, Path, name_of
 
 
 class ModuleHandler(MergeableHandler[nn.Module]):
+    """Its parts may also be `Trainable`."""
+
     def expand_parts(self, parts: list[nn.Module], path: Path, context: SaveContext) -> object:
-        entries = Group()
-        for adapter in _adapters(context.index, parts):
+        entries, metadata = Group(), compat.Metadata()
+        for adapter, only_trainable in _adapters(context.index, parts):
             wait_before_collectives([adapter], context)
             context.trust_copies(adapter.replicated(context.world_size))
-            for name, value in adapter.entries_to_save().items():
+            state, aside = adapter.state(), offloading.offloaded(adapter)
+            frozen = adapter.frozen(state.entries) if only_trainable else ()
+            metadata |= versions.to_save(adapter, state.metadata)
+            for name, value in state.entries.items():
+                if name in frozen:
+                    continue
+                if name in aside and isinstance(value, torch.Tensor):
+                    value = aside[name].value().to(value.dtype)
                 first = entries.setdefault(name, value)
                 if first is not value and not context.are_same(first, value, (*path, name)):
                     raise MismatchError(
@@ -31,64 +43,89 @@ class ModuleHandler(MergeableHandler[nn.Module]):
                         "Keep each layer's name from the whole model, as an nn.ModuleDict does, "
                         "so that none repeats"
                     )
+        if metadata and any(map(table.is_tensor, entries.values())):
+            return context.expand(compat.with_metadata(entries, metadata), path)
         return context.expand(entries, path)
 
     def bind_parts(
         self, parts: list[nn.Module], stored: Dict, path: Path, context: LoadContext
     ) -> Callable[[], None]:
-        adapters = _adapters(context.index, parts)
-        bindings = [_ModuleBinding(adapter, stored, path, context) for adapter in adapters]
-        spare = unclaimed(stored, (name for binding in bindings for name in binding.entries))
-        unknown, elsewhere = split_unexpected(adapters, map(str, spare))
-        context.problems.unknown += [name_of((*path, name)) for name in unknown]
-        size = context.world_size
-        if elsewhere and (size == 1 or any(adapter.spans(size) for adapter in adapters)):
-            context.problems.other_stages += [name_of((*path, name)) for name in elsewhere]
+        modules = [
+            ModuleTargets(adapter, only_trainable, stored, path, context)
+            for adapter, only_trainable in _adapters(context.index, parts)
+        ]
+        adapters, size = [each.adapter for each in modules], context.world_size
+        claimed = (name for each in modules for name in (*each.entries, *each.unsaved))
+        spare = [str(key) for key in unclaimed(stored, claimed)]
+        alone = bool(spare) and (size == 1 or any(adapter.spans(size) for adapter in adapters))
+        elsewhere = stages.of_other_stages(adapters, spare, alone)
+
+        steps: list[Callable[[], None]] = []
+        offered: set[str] = set()
+        for each in modules:
+            context.watch_meta_tensors(each.left_on_meta)
+            steps += each.free_recurrent_layers()
+            if not each.custom or each.adapter.flat:
+                _report_code_under_fsdp1(each)
+                steps.append(bind_in_place(each))
+                continue
+            names = [
+                n for n in (*spare, *each.unsaved) if n.startswith(each.custom) and n in stored
+            ]
+            foreign = stages.of_other_stages([each.adapter], names, alone and len(modules) == 1)
+            foreign -= each.unsaved.keys()
+            # A name that is only another of this rank's stages' is for that one to report.
+            offered.update(name for name in names if name in elsewhere or name not in foreign)
+            load = CustomLoad(each, names, foreign, warn_of=elsewhere if alone else set())
+            steps.append(load.restore)
+        for name in (name for name in spare if name not in offered):
+            if name not in elsewhere:
+                context.problems.unknown.append(name_of((*path, name)))
+            elif alone:
+                context.problems.other_stages.append(name_of((*path, name)))
 
         def restore() -> None:
-            for binding in bindings:
-                binding.restore()
+            for step in steps:
+                step()
 
         return restore
 
 
-class _ModuleBinding:
-    def __init__(
-        self, adapter: ModuleAdapter, stored: Dict, path: Path, context: LoadContext
-    ) -> None:
-        targets, self._load = adapter.entries_to_load()
-        self.entries = {
-            name: context.bind(
-                target, lookup(stored, name), (*path, name), loose=adapter.adapts(name)
+def _report_code_under_fsdp1(targets: ModuleTargets) -> None:
+    """A flat shard is no parameter that a module's own code could load into."""
+    problems = targets.context.problems
+    for prefix, module in targets.adapter.with_wrappers() if targets.adapter.flat else ():
+        if not compat.has_custom_loader(module):
+            continue
+        name = targets.full_name(prefix.rstrip(".") or type(module).__name__)
+        if compat.has_custom_saver(module) and not compat.has_torchs_loader(module):
+            problems.misfits.append(
+                f"{name!r} converts its state as it saves and loads, which cannot be done to "
+                "FSDP1's shards; load the model before wrapping it, or use fully_shard"
             )
-            for name, target in targets.items()
-        }
-        context.watch_meta_tensors(partial(_meta_names, adapter, path))
-
-    def restore(self) -> None:
-        loaded = {name: finish() for name, finish in self.entries.items()}
-        try:
-            self._load(loaded)
-        except RuntimeError as error:
-            raise MismatchError(f"the module refused its loaded state: {error}") from error
+        else:
+            problems.not_hooked.append(name)
 
 
-def _meta_names(adapter: ModuleAdapter, path: Path) -> Iterator[str]:
-    return (name_of((*path, name)) for name, tensor in adapter.own_tensors() if tensor.is_meta)
-
-
-def _adapters(index: StateIndex, modules: list[nn.Module]) -> list[ModuleAdapter]:
-    return [index.adapter(ModuleAdapter, module) for module in modules]
+def _adapters(index: StateIndex, values: Iterable[object]) -> list[tuple[ModuleAdapter, bool]]:
+    """Each module among or inside the values, and whether it is `Trainable`."""
+    return [
+        (index.adapter(ModuleAdapter, module), only_trainable)
+        for value in values
+        for module, only_trainable in parts_of(value)
+        if isinstance(module, nn.Module)
+    ]
 
 
 def modules_by_name(index: StateIndex) -> dict[str, list[ModuleAdapter]]:
-    """The modules of a state, which give its optimizers' parameters their names."""
-    found = {}
+    """The modules of a state, which give its optimizers' parameters their names and shapes."""
+    found: dict[str, list[ModuleAdapter]] = {}
     for path, leaf in index.leaves():
         value = leaf.value if isinstance(leaf, PerRank) else leaf
-        parts = value.parts if isinstance(value, Merged) else [value]
-        if modules := [part for part in parts if isinstance(part, nn.Module)]:
-            found[name_of(path)] = _adapters(index, modules)
+        for adapter, only_trainable in _adapters(index, [value]):
+            found.setdefault(name_of(path), []).append(adapter)
+            frozen = adapter.frozen({}) if only_trainable else ()
+            lazy_layers.give_shapes(adapter, stored_at(index.stored, path), index.undo, frozen)
     return found
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -16,8 +16,6 @@ from zshard.handlers.optional import is_a
 from zshard.handlers.torch import compat, fsdp1
 from zshard.handlers.torch.tensors import is_dtensor, is_sharded_tensor, local_shards
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
 
 class Parameter(NamedTuple):
     """A parameter of the model, or this rank's part of one, in a tensor that an optimizer steps."""
@@ -28,12 +26,18 @@ class Parameter(NamedTuple):
     view: Callable[[torch.Tensor], torch.Tensor | Sharded]
 
 
+class State(NamedTuple):
+    entries: dict[str, object]  # by name
+    metadata: compat.Metadata  # by torch's own names for the modules, with wrappers' levels
+
+
 class ModuleAdapter:
     """A module's tensors, under the names that they would have with no wrappers."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._wrappers: list[nn.Module] = []
+        self._wrapped: list[tuple[str, nn.Module]] = []  # each wrapper, with its prefix
         self.submodules = dict(self._walk(module, ""))
         for member in self.submodules.values():
             # After a forward with no backward, FSDP2's root shows gathered parameters.
@@ -44,6 +48,7 @@ class ModuleAdapter:
     def _walk(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         while child := compat.wrapped_child(module):
             self._wrappers.append(module)
+            self._wrapped.append((prefix, module))
             module = getattr(module, child)
         yield prefix, module
         for name, member in compat.children(module).items():
@@ -66,33 +71,39 @@ class ModuleAdapter:
                 module = None if module is None else compat.children(module).get(level)
         return ".".join(kept)
 
-    def entries_to_save(self) -> dict[str, object]:
+    def key_of(self, name: str) -> str:
+        """The state dict key for a name: the reverse of `clean`."""
+        if not self._wrappers:
+            return name
+        module: nn.Module | None = compat.without_fabric(self.module)
+        levels = []
+        for level in name.split("."):
+            added = ""
+            while module is not None and (child := compat.wrapped_child(module)):
+                added += compat.state_dict_prefix(module)
+                module = getattr(module, child)
+            levels.append(added + level)
+            module = None if module is None else compat.children(module).get(level)
+        return ".".join(levels)
+
+    def with_wrappers(self) -> list[tuple[str, nn.Module]]:
+        """Every module whose loading code may run, with its prefix."""
+        wrappers = [pair for pair in self._wrapped if compat.without_fabric(pair[1]) is pair[1]]
+        return [*wrappers, *self.submodules.items()]
+
+    def state(self) -> State:
+        """The state dict. Under FSDP1, every rank must call this."""
         with fsdp1.sharded_state(self.module) if self.flat else nullcontext():
             entries = self.module.state_dict(keep_vars=not self.flat)
-        return {self.clean(key): value for key, value in entries.items()}
+        named = {self.clean(k): v for k, v in entries.items()} if self._wrappers else entries
+        return State(named, compat.metadata_of(entries))
 
-    def entries_to_load(self) -> tuple[dict[str, object], Callable[[Mapping[str, object]], None]]:
-        """The targets by name, and what to call with their values once they are loaded."""
-        if self.flat:
-            return fsdp1.targets(self.flat, self.submodules)
-        entries = self.module.state_dict(keep_vars=True)
-        keys = {self.clean(key): key for key in entries}
-
-        def finish(loaded: Mapping[str, object]) -> None:
-            for name, value in loaded.items():
-                entries[keys[name]] = value
-            # A ShardedTensor is already filled, and some cannot be copied onto themselves.
-            for key in [key for key, value in entries.items() if is_sharded_tensor(value)]:
-                del entries[key]
-            self.module.load_state_dict(entries, strict=False)
-
-        return {name: entries[key] for name, key in keys.items()}, finish
-
-    def adapts(self, name: str) -> bool:
-        """Whether an entry may be loaded with another shape, as an observer's buffers may."""
-        prefix, dot, leaf = name.rpartition(".")
-        owner = self.submodules.get(prefix + dot)
-        return leaf == compat.EXTRA_STATE or (owner is not None and compat.has_custom_loader(owner))
+    def frozen(self, entries: Mapping[str, object]) -> set[str]:
+        """The names of parameters that do not require grad, those that `entries` gives them too."""
+        named = (*entries.items(), *self.own_tensors())
+        flat = {name: part.requires_grad for part in self.flat for name in part.names}
+        own = {n: t.requires_grad for n, t in named if isinstance(t, nn.Parameter)}
+        return {name for name, requires_grad in (own | flat).items() if not requires_grad}
 
     def spans(self, world_size: int) -> bool:
         """Whether every rank holds this module, so that there is no other pipeline stage."""
@@ -141,36 +152,3 @@ class ModuleAdapter:
 
 def _one_shard(shape: Shape, offset: Shape, local: torch.Tensor) -> Sharded:
     return Sharded(shape, {offset: local})
-
-
-def split_unexpected(
-    adapters: list[ModuleAdapter], names: Iterable[str]
-) -> tuple[list[str], list[str]]:
-    """Sort stored names that have no target into mistakes, and parts of other pipeline stages."""
-    names = list(names)
-    modules = {prefix: each for adapter in adapters for prefix, each in adapter.submodules.items()}
-    # A tensor that exists but is no target is a buffer that is not persistent.
-    existing = {name for each in adapters for name, _ in each.own_tensors()} if names else set()
-    unknown: list[str] = []
-    elsewhere: list[str] = []
-    for name in names:
-        if name not in existing:
-            (elsewhere if _was_removed(name, modules) else unknown).append(name)
-    return unknown, elsewhere
-
-
-def _was_removed(name: str, modules: Mapping[str, nn.Module]) -> bool:
-    """Whether a name is missing in one of the ways that pipeline stages drop parts of a model.
-
-    They delete a child of the root or of a container, or replace one with None or Identity.
-    """
-    levels = name.split(".")
-    prefixes = ["".join(f"{level}." for level in levels[:n]) for n in range(len(levels))]
-    depth = max(n for n, prefix in enumerate(prefixes) if prefix in modules)
-    owner = modules[prefixes[depth]]
-    if isinstance(owner, nn.Identity):
-        return True
-    is_root, is_none = depth == 0, getattr(owner, levels[depth], 0) is None
-    if depth == len(levels) - 1:  # the module is here, and only its tensor is missing
-        return is_root and is_none and bool(compat.children(owner))
-    return is_root or is_none or isinstance(owner, _CONTAINERS)
