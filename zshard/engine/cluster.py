@@ -24,7 +24,8 @@ def require_same_zshard(client: Client) -> None:
     except Exception as error:  # a broken install can raise anything
         answer = error
     if fault := _fault(answer):
-        raise _refusal(f"the Dask scheduler {client.scheduler.address!r} {fault}")
+        address = client.scheduler_info()["address"]
+        raise _refusal(f"the Dask scheduler {address!r} {fault}")
     answers = client.run(resolve_name, _VERSION, on_error="return")
     if faults := {at: fault for at, answer in answers.items() if (fault := _fault(answer))}:
         workers = client.scheduler_info(n_workers=-1)["workers"]
