@@ -49,7 +49,7 @@ wheel: .venv/runtime
 	.venv-wheel/bin/pip install --quiet --constraint constraints.txt dist/*.whl
 	for fixture in tests/fixtures/v*/*/; do .venv-wheel/bin/zshard verify $$fixture || exit; done
 
-# An S3 server, Graphviz, and a zarr that needs Python 3.12. Tests that need them skip without them.
+# S3 and Azure servers, Graphviz, and a zarr that needs Python 3.12. Without them, their tests skip.
 tools: .tools/ready
 
 .venv/runtime: pyproject.toml constraints.txt
@@ -73,7 +73,9 @@ TORCH_BUILD = python=3.11 'pytorch=$*.*=cpu_generic*'
 
 .tools/ready: pyproject.toml | micromamba
 	rm -rf .tools
-	$(CONDA_CREATE) --prefix $(CURDIR)/.tools graphviz minio-server python=3.12 pip
+	$(CONDA_CREATE) --prefix $(CURDIR)/.tools graphviz minio-server nodejs=22 python=3.12 pip
+	PATH="$(CURDIR)/.tools/bin:$$PATH" npm install --global --prefix $(CURDIR)/.tools \
+		--loglevel=error --no-audit --no-fund azurite@3.37.0
 	.tools/bin/python -m pip install --quiet --editable . zarr==3.4.2
 	touch $@
 

@@ -20,6 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+services.cut_off_from_clouds()
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 _SLOW_TESTS_ARE_OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -65,6 +66,14 @@ def s3_port(tmp_path_factory):
         yield port
 
 
+@pytest.fixture(scope="session")
+def azure_port(tmp_path_factory):
+    if services.find_azurite() is None:
+        skip_outside_ci("needs the Azurite server; run 'make tools'")
+    with services.azurite(tmp_path_factory.mktemp("azurite")) as port:
+        yield port
+
+
 @pytest.fixture
 def graphviz(monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{ROOT / '.tools/bin'}")
@@ -75,6 +84,11 @@ def graphviz(monkeypatch):
 @pytest.fixture
 def s3(s3_port):
     return Place(f"s3://{services.BUCKET}/{uuid.uuid4().hex}", services.s3_options(s3_port))
+
+
+@pytest.fixture
+def azure(azure_port):
+    return Place(f"az://{services.BUCKET}/{uuid.uuid4().hex}", services.azure_options(azure_port))
 
 
 @pytest.fixture(params=["local", "s3"])

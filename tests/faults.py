@@ -1,9 +1,11 @@
 """Faults at each step of a save: every call that changes a file system or an object store."""
 
+import builtins
 import errno
 import os
 import signal
 import threading
+import time
 
 import obstore
 
@@ -61,13 +63,106 @@ def without_exchange(patch):
     patch(posix, "exchange", lambda *paths: False)
 
 
+def _refusal(code):
+    def refuse(*args, **options):
+        raise OSError(code, os.strerror(code))
+
+    return refuse
+
+
+def _as_a_bucket(patch, cannot_rename, code):
+    """A FUSE mount of a bucket has no links, locks or exchange, and renames only some things."""
+    rename, refuse = os.rename, _refusal(code)
+    patch(os, "rename", lambda old, new: (refuse if cannot_rename(old) else rename)(old, new))
+    patch(os, "link", _refusal(errno.ENOTSUP))
+    patch(posix.fcntl, "flock", _refusal(errno.ENOTSUP))
+    without_exchange(patch)
+
+
 def without_renames(patch):
-    """As on a FUSE mount of a bucket, which cannot rename folders, link or lock."""
+    """A mount that renames files, but no folders."""
+    _as_a_bucket(patch, os.path.isdir, errno.ENOTSUP)
 
-    def refuse(*args):
-        raise OSError(errno.ENOTSUP, "Operation not supported")
 
-    rename = os.rename
-    patch(os, "rename", lambda old, new: refuse() if os.path.isdir(old) else rename(old, new))
-    patch(os, "link", refuse)
-    patch(posix.fcntl, "flock", refuse)
+def as_gcsfuse(patch, rename_dir_limit=0):
+    """It renames a folder only if that holds no more objects than its limit."""
+
+    def too_full(path):
+        return sum(len(inner + files) for _, inner, files in os.walk(path)) > rename_dir_limit
+
+    _as_a_bucket(patch, too_full, errno.EMFILE)
+
+
+def as_gcsfuse_with_a_limit(patch):
+    as_gcsfuse(patch, rename_dir_limit=1)
+
+
+def as_mountpoint_s3(patch):
+    """It renames nothing."""
+    _as_a_bucket(patch, os.path.exists, errno.ENOSYS)
+
+
+def without_deletion(patch):
+    """As mountpoint-s3 is without --allow-delete."""
+    as_mountpoint_s3(patch)
+    patch(os, "unlink", _refusal(errno.EPERM))
+
+
+class CachedMisses:
+    """One NFS client's memory of the names below `root` that it looked up and did not find.
+
+    A miss is remembered for `seconds`, or until this client makes that name. With `close_to_open`,
+    which is Linux's default, opening a folder also forgets the misses directly in it.
+    """
+
+    def __init__(self, patch, root, seconds, close_to_open):
+        self._root, self._seconds, self._close_to_open = f"{root}/", seconds, close_to_open
+        self._lstat, self._expiry = os.lstat, {}
+        self.stale_answers = 0
+        for name in ("stat", "lstat", "open", "scandir", "listdir", "mkdir"):
+            patch(os, name, self._cached(name, getattr(os, name)))
+        patch(builtins, "open", self._cached("read", open))
+        for name in ("rename", "link"):
+            patch(os, name, self._making_the_second(getattr(os, name)))
+
+    def _is_on_the_server(self, path):
+        try:
+            return bool(self._lstat(path))
+        except OSError:
+            return False
+
+    def _look_up(self, path):
+        if not path.startswith(self._root):
+            return
+        self._look_up(os.path.dirname(path))
+        exists = self._is_on_the_server(path)
+        if self._expiry.get(path, 0) > time.monotonic():
+            self.stale_answers += exists
+        elif exists:
+            return
+        else:
+            self._expiry[path] = time.monotonic() + self._seconds
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+    def _cached(self, name, call):
+        def through_the_cache(first, *args, **options):
+            if isinstance(first, str | os.PathLike):
+                path = os.path.normpath(first)
+                if name == "mkdir" or (name == "open" and args[0] & os.O_CREAT):
+                    self._expiry.pop(path, None)
+                    path = os.path.dirname(path)
+                elif name in ("open", "scandir", "listdir") and self._close_to_open:
+                    for miss in list(self._expiry):
+                        if os.path.dirname(miss) == path:
+                            self._expiry.pop(miss, None)
+                self._look_up(path)
+            return call(first, *args, **options)
+
+        return through_the_cache
+
+    def _making_the_second(self, call):
+        def make(old, new):
+            self._expiry.pop(os.fspath(new), None)
+            return call(old, new)
+
+        return make

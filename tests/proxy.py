@@ -39,7 +39,7 @@ def at_first(*faults):
 
 class Proxy:
     def __init__(self, upstream, latency=0.03, spoil=lambda request: None):
-        self._upstream, self._latency, self._spoil = upstream, latency, spoil
+        self._upstream, self._latency, self.spoil = upstream, latency, spoil
         self._server = socket.create_server(("127.0.0.1", 0), backlog=256)
         self.port = self._server.getsockname()[1]
         self.faults = Counter()
@@ -76,7 +76,7 @@ class Proxy:
         while data := client.recv(1 << 18):
             if exchange["answered"]:
                 request = data[:500].partition(b"\r\n")[0].decode(errors="replace")
-                exchange.update(answered=False, fault=self._spoil(request))
+                exchange.update(answered=False, fault=self.spoil(request))
                 self.faults[exchange["fault"]] += 1
                 self.requests.append(request)
                 time.sleep(self._latency)

@@ -1,5 +1,8 @@
-"""Real servers on loopback: MinIO, and a Dask cluster of separate processes."""
+"""Real servers on loopback: MinIO, Azurite, and a Dask cluster of separate processes."""
 
+import atexit
+import base64
+import hmac
 import os
 import shutil
 import socket
@@ -9,6 +12,7 @@ import time
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from email.utils import formatdate
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +22,7 @@ from tests.support import ROOT
 
 BUCKET = "checkpoints"
 KEY, SECRET = "test-access-key", "test-secret-0123456789"
+AZURE_ACCOUNT, AZURE_KEY = "tests", base64.b64encode(SECRET.encode()).decode()
 # Dask watches itself for its dashboard, which costs each idle process up to a tenth of a core.
 _WITHOUT_DIAGNOSTICS = {
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
@@ -44,8 +49,51 @@ def running(command, log, **options):
         process.wait()
 
 
+def cut_off_from_clouds():
+    """Hide this machine's credentials, and point each default address at a port that refuses."""
+    (nowhere := socket.socket()).bind(("127.0.0.1", 0))
+    atexit.register(nowhere.close)
+    host = f"127.0.0.1:{nowhere.getsockname()[1]}"
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "IDENTITY_", "IMDS_", "MSI_")):
+            del os.environ[name]
+    urls = [
+        *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_STS", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT"),
+        *("AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT"),
+        "AZURE_POD_IDENTITY_AUTHORITY_HOST",
+    ]
+    files = ["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "CLOUDSDK_CONFIG"]
+    os.environ.update(
+        dict.fromkeys(urls, f"http://{host}")
+        | dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"], host)
+        | dict.fromkeys(files, f"{os.devnull}/absent"),
+        AZURE_MSI_ENDPOINT=f"http://{host}/metadata/identity/oauth2/token",
+        AZURE_AUTHORITY_HOST=f"https://{host}",
+        AWS_EC2_METADATA_DISABLED="true",
+        NO_GCE_CHECK="true",
+    )
+
+
+def _path_with_tools():
+    return f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}"
+
+
 def find_minio():
-    return shutil.which("minio", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
+    return shutil.which("minio", path=_path_with_tools())
+
+
+def find_azurite():
+    return shutil.which("azurite-blob", path=_path_with_tools())
+
+
+def _first_answer(request, log):
+    """Repeat a request until a server that is starting grants it."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(600):
+        with suppress(OSError):
+            return direct.open(request, timeout=5).close()
+        time.sleep(0.1)
+    raise TimeoutError(Path(log).read_text())
 
 
 def s3_options(port):
@@ -71,22 +119,45 @@ def impatient_s3_options(port, times=10, seconds=60):
 
 
 @contextmanager
-def minio(folder):
-    """An S3 server with one bucket. Yields its port."""
-    (Path(folder) / "data" / BUCKET).mkdir(parents=True)
-    port = free_port()
+def minio(folder, port=None, **more_settings):
+    """An S3 server with one bucket, which can be started again in its folder. Yields its port."""
+    (Path(folder) / "data" / BUCKET).mkdir(parents=True, exist_ok=True)
+    port = port or free_port()
     settings = {f"MINIO_{name}": "off" for name in ("UPDATE", "BROWSER", "CALLHOME_ENABLE")}
     environment = {**os.environ, **settings, "MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
     command = [find_minio(), "server", f"{folder}/data", "--address", f"127.0.0.1:{port}"]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with running(command, f"{folder}/minio.log", env=environment):
-        for _ in range(600):
-            with suppress(OSError):
-                direct.open(f"http://127.0.0.1:{port}/minio/health/cluster", timeout=5).close()
-                break
-            time.sleep(0.1)
-        else:
-            raise TimeoutError(Path(folder, "minio.log").read_text())
+    with running(command, log := f"{folder}/minio.log", env=environment | more_settings):
+        _first_answer(f"http://127.0.0.1:{port}/minio/health/cluster", log)
+        yield port
+
+
+def azure_options(port):
+    endpoint = f"http://127.0.0.1:{port}/{AZURE_ACCOUNT}"
+    return {"endpoint": endpoint, "account_name": AZURE_ACCOUNT, "account_key": AZURE_KEY}
+
+
+def _request_for_a_container(port):
+    """obstore cannot make one, so this is signed by hand, with Azure's Shared Key scheme."""
+    headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
+    path = f"/{AZURE_ACCOUNT}/{BUCKET}"
+    standard_headers = [""] * 11
+    lines = ["PUT", *standard_headers, *(f"{name}:{value}" for name, value in headers.items())]
+    lines += [f"/{AZURE_ACCOUNT}{path}", "restype:container"]
+    signature = hmac.digest(base64.b64decode(AZURE_KEY), "\n".join(lines).encode(), "sha256")
+    headers["Authorization"] = f"SharedKey {AZURE_ACCOUNT}:{base64.b64encode(signature).decode()}"
+    url = f"http://127.0.0.1:{port}{path}?restype=container"
+    return urllib.request.Request(url, headers=headers, method="PUT")
+
+
+@contextmanager
+def azurite(folder):
+    """An Azure Blob Storage server with one container. Yields its port."""
+    port, accounts = free_port(), f"{AZURE_ACCOUNT}:{AZURE_KEY}"
+    environment = {**os.environ, "PATH": _path_with_tools(), "AZURITE_ACCOUNTS": accounts}
+    command = [find_azurite(), "--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
+    command += ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
+    with running(command, log := f"{folder}/azurite.log", env=environment, cwd=folder):
+        _first_answer(_request_for_a_container(port), log)
         yield port
 
 

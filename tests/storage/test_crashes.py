@@ -189,6 +189,13 @@ def test_one_of_two_ranks_is_killed_at_every_step(tmp_path, kind, victim):
     assert len(at_every_step(kind, Place(str(tmp_path), None), "packed", trial)) >= 2
 
 
+def test_a_kill_at_every_step_of_moving_files_in_one_by_one(tmp_path):
+    def trial(scenario, at):
+        return killed_at(scenario, at, faults.as_gcsfuse_with_a_limit)
+
+    assert len(at_every_step(FirstSave, Place(str(tmp_path), None), "packed", trial)) == 2
+
+
 def test_a_file_system_with_no_renames_links_or_locks(tmp_path, monkeypatch):
     faults.without_renames(monkeypatch.setattr)
     runs = Place(str(tmp_path), None).manager(keep_last=1)

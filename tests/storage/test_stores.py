@@ -1,4 +1,4 @@
-"""One conformance suite, run on local files and on a real S3 server."""
+"""One conformance suite, run on local files and on real S3 and Azure servers."""
 
 import logging
 import multiprocessing
@@ -217,11 +217,20 @@ def test_other_peoples_files_are_never_deleted(place):
     assert place.files() == ["1/stats/c.0", "2/zarr.json", "mine/w/zarr.json"]
 
 
-def test_an_overwrite_is_refused_on_an_object_store(s3):
-    s3.save({"step": 1})
+@pytest.mark.parametrize("cloud", ["s3", "azure"])
+def test_an_overwrite_is_refused_on_an_object_store(request, cloud):
+    (place := request.getfixturevalue(cloud)).save({"step": 1})
     with pytest.raises(CheckpointExistsError, match="cannot be replaced atomically.*new path"):
-        s3.save({"step": 2}, overwrite=True)
-    assert s3.load() == {"step": 1}
+        place.save({"step": 2}, overwrite=True)
+    assert place.load() == {"step": 1}
+
+
+def test_many_objects_are_deleted_in_one_call(place):
+    keys = [f"k{number}" for number in range(600)]
+    for key in keys[::150]:
+        place.put(key, b"x")
+    place.store.delete(keys[1:])
+    assert place.files() == ["k0"]
 
 
 @layouts

@@ -23,7 +23,7 @@ def global_plan(output: Output, assignments: Assignments) -> GlobalPlan:
 
 
 def destination_of(plan: GlobalPlan, target: Store) -> Destination:
-    store = target.commits.join(plan.ticket)
+    store = target.commits.join(plan.ticket, same_path=target.url == plan.url)
     if store is None:
         raise MismatchError(
             f"this rank's path {target.where()} is not the same storage as the first rank's "

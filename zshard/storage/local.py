@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from zshard.storage import posix
 from zshard.storage.commit.by_rename import ByRename
 from zshard.storage.failures import failing_as, failure
-from zshard.storage.store import Blob, Producer, Range, Store, Write
+from zshard.storage.store import TEMPORARY, Blob, Producer, Range, Store, Write
 
 _OPEN_FILES = 32
 _WRITEBACK_BYTES = 4 << 20
 _LARGEST_OFFSET = 1 << 62
+# Folders on mounts of buckets that cannot rename a file. Files there appear only when whole.
+_without_renames: set[str] = set()
 
 
 class LocalStore(Store):
@@ -100,7 +103,8 @@ class LocalStore(Store):
         folders = {folder for key in keys for folder in _folders_of(key)}
         with failing_as("delete from", self.url):
             for key in keys:
-                with suppress(FileNotFoundError):
+                # A temporary file does no harm, and some mounts delete nothing.
+                with suppress(OSError if TEMPORARY.search(key) else FileNotFoundError):
                     os.unlink(self._path(key))
             for folder in sorted(folders, reverse=True):
                 with suppress(OSError):
@@ -113,6 +117,15 @@ class LocalStore(Store):
 def _temporary(key: str) -> str:
     """A name that `TEMPORARY` matches."""
     return f"{key}.tmp-{secrets.token_hex(6)}"
+
+
+def _move_by_copying(old: str, new: str) -> None:
+    with open(old, "rb") as source, open(new, "wb") as target:
+        shutil.copyfileobj(source, target)
+        target.flush()
+        os.fsync(target.fileno())
+    with suppress(OSError):
+        os.unlink(old)
 
 
 def _folders_of(key: str) -> list[str]:
@@ -176,7 +189,8 @@ class _Batch:
         if len(self._unsynced) >= _OPEN_FILES:
             self._sync_files()
         final = f"{self._root}/{key}"
-        path = _temporary(final) if self._may_repeat else final
+        by_rename = self._may_repeat and self._root not in _without_renames
+        path = _temporary(final) if by_rename else final
         with failing_as("write", final):
             # Never make the root folder: if it is gone, the save was abandoned and must fail.
             for folder in _folders_of(key):
@@ -204,8 +218,9 @@ class _Batch:
                 os.fsync(fd)
                 self._unsynced.pop()
                 os.close(fd)
-                if path != final:
-                    os.rename(path, final)
+                if path != final and not posix.try_rename(path, final):
+                    _without_renames.add(self._root)
+                    _move_by_copying(path, final)
 
     def finish(self) -> None:
         self._sync_files()

@@ -49,9 +49,10 @@ def locate(path: Location, options: StorageOptions = None) -> Store:
     levels = [level for level in prefix.split("/") if level]
     if not host or {".", ".."} & set(levels) or not prefix.isprintable():
         raise UnsupportedValueError(f"{text!r} is not a bucket followed by a plain prefix")
+    from zshard.storage.bucket import Bucket
     from zshard.storage.objects import ObjectStore
 
-    return ObjectStore(f"{_SCHEMES[scheme]}://{host}", "/".join(levels), options or {})
+    return ObjectStore(Bucket(f"{_SCHEMES[scheme]}://{host}", options or {}), "/".join(levels))
 
 
 def locate_second(path: Location, own: StorageOptions, firsts: StorageOptions) -> Store:

@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import obstore
 from obstore import exceptions
 
-from zshard.errors import StorageError, UnsupportedValueError, ZshardError
-from zshard.storage.clients import Client, client_for, forget_clients
+from zshard.storage.bucket import Bucket
+from zshard.storage.clients import Client
 from zshard.storage.commit.in_place import InPlace
+from zshard.storage.faults import fault_of, is_absence
 from zshard.storage.read_ahead import ReadAhead
-from zshard.storage.retries import with_retries
 from zshard.storage.store import Blob, Producer, Range, Store, Write, read_bytes
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
 
 T = TypeVar("T")
 
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 allows 10,000, and a size is only an estimate
-# obstore reports these as an object that exists, but they say nothing of that.
-_CONFLICT = re.compile("OperationAborted|ConditionalRequestConflict")
-_NOT_SECRET = re.compile(
-    r"region|endpoint|allow_|skip_|timeout|virtual_|container|bucket|account_name"
-)
-
-
-def _is_panic(error: BaseException) -> bool:
-    """obstore panics on a malformed endpoint or header, and its class cannot be imported."""
-    return type(error).__name__ == "PanicException"
+_KEYS_IN_ONE_DELETE = 256  # Azure's limit. S3's is higher, and Google takes one at a time.
 
 
 class ObjectStore(Store):
@@ -42,71 +35,45 @@ class ObjectStore(Store):
     task_bytes = 2 << 20
     step_bytes = 8 << 20
 
-    def __init__(self, bucket: str, prefix: str, options: Mapping[str, Any]) -> None:
-        self._bucket, self._prefix, self._options = bucket, prefix, dict(options)
-        self.url = f"{bucket}/{prefix}".rstrip("/")
-        try:
-            client_for(bucket, self._options)
-        except (exceptions.BaseError, ValueError, TypeError) as error:
-            reason = self.without_secrets(error)
-            raise UnsupportedValueError(
-                f"storage_options for {self.where()} are invalid: {reason}"
-            ) from None
+    def __init__(self, bucket: Bucket, prefix: str) -> None:
+        self._bucket, self._prefix = bucket, prefix
+        self.url = f"{bucket.url}/{prefix}".rstrip("/")
+        bucket.connect()
 
     @property
     def commits(self) -> InPlace:
         return InPlace(self)
 
     def child(self, name: str) -> ObjectStore:
-        return ObjectStore(self._bucket, self._path(name), self._options)
+        return ObjectStore(self._bucket, self._path(name))
 
     def split(self) -> tuple[ObjectStore, str]:
         parent, _, name = self._prefix.rpartition("/")
-        return ObjectStore(self._bucket, parent, self._options), name
+        return ObjectStore(self._bucket, parent), name
 
     def _path(self, key: str) -> str:
         return f"{self._prefix}/{key}".strip("/")
 
     def without_secrets(self, error: BaseException) -> str:
-        text = str(error).split("\n\nDebug source")[0]
-        text = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
-        # An error body can echo credentials, so keep only its code and message.
-        if (start := text.find("<")) >= 0:
-            text = text[:start] + " ".join(re.findall(r"<(?:Code|Message)>([^<]*)", text))
-        for name, value in self._options.items():
-            if isinstance(value, str) and len(value) > 3 and not _NOT_SECRET.search(name.lower()):
-                text = text.replace(value.strip() or value, "***")
-        return text
+        return self._bucket.without_secrets(error)
+
+    def assume_reachable(self) -> None:
+        self._bucket.history.answered = True
+
+    def last_outage(self) -> float:
+        return self._bucket.history.last_outage
 
     def retrying(self, work: Callable[[], T]) -> T:
-        return with_retries(work, self._options.get("retry_config"))
-
-    def _call(self, doing: str, key: str, request: Callable[[Client, str], T]) -> T:
-        try:
-            return self.retrying(lambda: request(*self.client_and_path(key)))
-        except ZshardError:
-            raise
-        except BaseException as error:
-            if not isinstance(error, exceptions.BaseError | OSError) and not _is_panic(error):
-                raise
-            failure = self._translated(error, doing, key)
-        raise failure  # outside the handler, so that it carries no original with secrets in it
-
-    def _translated(self, error: BaseException, doing: str, key: str) -> Exception:
-        reason = self.without_secrets(error)
-        absent = isinstance(error, FileNotFoundError | exceptions.NotFoundError)
-        if doing == "read" and absent and "NoSuchBucket" not in reason:
-            return FileNotFoundError(self.where(key))
-        taken = isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError)
-        if doing == "create" and taken and not _CONFLICT.search(reason):
-            return FileExistsError(self.where(key))
-        if "416 Range" in reason or "Wanted range" in reason:
-            return EOFError()
-        forget_clients()
-        return StorageError(f"cannot {doing} {self.where(key)}: {reason}")
+        return self._bucket.retrying(lambda _: work(), self._prefix, several=True)
 
     def client_and_path(self, key: str) -> tuple[Client, str]:
-        return client_for(self._bucket, self._options), self._path(key)
+        """For a library that makes its own requests, inside `retrying`."""
+        return self._bucket.connect().client(quick_retries=True), self._path(key)
+
+    def _call(
+        self, doing: str, key: str, request: Callable[[Client, str], T], *, several: bool = False
+    ) -> T:
+        return self._bucket.call(doing, self._path(key), request, several=several)
 
     def open(self, key: str) -> Blob:
         return _Object(self, key)
@@ -119,7 +86,8 @@ class ObjectStore(Store):
         def fetch(client: Client, path: str) -> list[obstore.Bytes]:
             return obstore.get_ranges(client, path, starts=starts, lengths=lengths, coalesce=0)
 
-        replies = [memoryview(reply) for reply in self._call("read", key, fetch)]
+        fetched = self._call("read", key, fetch, several=len(ranges) > 1)
+        replies = [memoryview(reply) for reply in fetched]
         if list(map(len, replies)) != lengths:
             raise EOFError
         return replies
@@ -142,7 +110,7 @@ class ObjectStore(Store):
                 file.write(bytes(piece))  # it keeps what it is given, and our buffer is reused
             file.close()
 
-        self._call("write", key, upload)
+        self._call("write", key, upload, several=size > part)
 
     def create(self, key: str, data: bytes) -> None:
         try:
@@ -155,7 +123,9 @@ class ObjectStore(Store):
             raise
 
     def files(self) -> Iterator[str]:
-        listed = self._call("list", "", lambda at, path: obstore.list(at, path or None).collect())
+        listed = self._call(
+            "list", "", lambda at, path: obstore.list(at, path or None).collect(), several=True
+        )
         keys = (meta["path"][len(self._prefix) :].lstrip("/") for meta in listed)
         return (key for key in keys if key)  # some tools mark a folder with an empty object
 
@@ -168,15 +138,37 @@ class ObjectStore(Store):
         return folders, [path.rpartition("/")[2] for path in files]
 
     def delete(self, keys: Sequence[str]) -> None:
-        def remove(client: Client, paths: list[str]) -> None:
+        def remove(paths: list[str], client: Client, _: str) -> None:
             try:
                 obstore.delete(client, paths)
             except FileNotFoundError:  # Google and Azure report objects that are already gone
                 for path in paths if len(paths) > 1 else ():
-                    remove(client, [path])
+                    remove([path], client, path)
 
-        if keys:
-            self._call("delete from", "", lambda at, _: remove(at, list(map(self._path, keys))))
+        for start in range(0, len(keys), _KEYS_IN_ONE_DELETE):
+            paths = list(map(self._path, keys[start : start + _KEYS_IN_ONE_DELETE]))
+            several = len(paths) > 1 and not self.url.startswith("s3")
+            self._call("delete from", "", partial(remove, paths), several=several)
+
+
+def _head(client: Client, path: str) -> ObjectMeta:
+    try:
+        return obstore.head(client, path)
+    except exceptions.BaseError as error:
+        fault = fault_of(error)
+        if fault.answered and not fault.passing and not is_absence(error):
+            obstore.get(client, path)  # a reply to HEAD has no body, so this one says why
+        raise
+
+
+def _suffix(length: int, client: Client, path: str) -> bytes:
+    try:
+        return bytes(obstore.get(client, path, options={"range": {"suffix": length}}).bytes())
+    except exceptions.GenericError as error:
+        # Stores disagree on how to refuse a range of an empty object.
+        if not fault_of(error).passing and not obstore.head(client, path)["size"]:
+            return b""
+        raise
 
 
 class _Object:
@@ -186,31 +178,17 @@ class _Object:
         self._ahead = ReadAhead(partial(store._fetch, key), most)
 
     def size(self) -> int:
-        try:
-            return int(self._store._call("read", self._key, obstore.head)["size"])
-        except StorageError:
-            self.tail(1)  # a reply to HEAD has no body, so ask again in a way that says why
-            raise
+        return self._store._call("read", self._key, _head)["size"]
 
     def version(self) -> str:
-        meta = self._store._call("read", self._key, obstore.head)
+        meta = self._store._call("read", self._key, _head)
         return f"{meta['size']} {meta['e_tag']}"
 
     def tail(self, length: int) -> bytes:
         if self._store.url.startswith(("az", "abfs")):  # Azure has no suffix ranges
-            size = int(self._store._call("read", self._key, obstore.head)["size"])
+            size = self.size()
             return read_bytes(self, max(size - length, 0), min(length, size))
-
-        def fetch(client: Client, path: str) -> bytes:
-            return bytes(obstore.get(client, path, options={"range": {"suffix": length}}).bytes())
-
-        try:
-            return self._store._call("read", self._key, fetch)
-        except (EOFError, StorageError):
-            with suppress(StorageError):  # stores disagree on how to refuse a range of nothing
-                if not self._store._call("read", self._key, obstore.head)["size"]:
-                    return b""
-            raise
+        return self._store._call("read", self._key, partial(_suffix, length))
 
     def expect(self, ranges: Iterable[Range]) -> None:
         self._ahead.expect(ranges)

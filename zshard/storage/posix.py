@@ -8,10 +8,17 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from zshard.storage import waiting
+
 # How file systems say that they lack a call.
 UNSUPPORTED = frozenset(
     {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV}
 )
+# gcsfuse says "too many open files" of a folder with more objects than it will move.
+CANNOT_RENAME = UNSUPPORTED | {errno.EMFILE}
+CANNOT_DELETE = UNSUPPORTED | {errno.EACCES}
+# For how long NFS can remember that a name did not exist: its default acdirmax, and a margin.
+CACHED_MISS_SECONDS = 65.0
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _sync_file_range = getattr(_libc, "sync_file_range", None)
@@ -61,6 +68,29 @@ def sync_folder(path: str) -> None:
         os.close(fd)
 
 
+def try_rename(old: str, new: str) -> bool:
+    """False if this file system cannot rename such a thing."""
+    try:
+        os.rename(old, new)
+    except OSError as error:
+        if error.errno not in CANNOT_RENAME:
+            raise
+        return False
+    return True
+
+
+def forget_misses(path: str) -> None:
+    """Have NFS look again for the folders on the way to `path`, and for the names in it.
+
+    It remembers that a name was missing until it sees the name's folder change, and it asks the
+    server about that whenever the folder is opened.
+    """
+    if not os.path.isdir(path) and (parent := os.path.dirname(path)) != path:
+        forget_misses(parent)
+    with suppress(OSError), os.scandir(path):
+        pass
+
+
 def make_folders(path: str) -> None:
     """Create a folder and its missing parents, durably."""
     if not os.path.isdir(path):
@@ -95,7 +125,7 @@ def folder_lock(path: str) -> Iterator[None]:
         # Not for ever: a command run under flock(1) holds the lock for as long as it lives.
         deadline = time.monotonic() + _LOCK_SECONDS
         while try_lock(fd) is False and time.monotonic() < deadline:
-            time.sleep(0.002)
+            waiting.wait(0.002)
         yield
     finally:
         unlock_and_close(fd)

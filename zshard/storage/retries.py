@@ -1,51 +1,136 @@
-"""Starting again after the passing faults that obstore does not retry."""
+"""Retrying an object store's requests. obstore could, but nothing can interrupt its waits."""
 
 from __future__ import annotations
 
-import re
+import math
+import operator
+import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from dask.utils import parse_timedelta
-from obstore import exceptions
+from zshard.errors import listing
+from zshard.storage import cancellation, waiting
+from zshard.storage.faults import Fault, fault_of, is_from_obstore
 
-from zshard.errors import ZshardError
+if TYPE_CHECKING:
+    from obstore.store import RetryConfig
 
 T = TypeVar("T")
 
-_OBSTORE_DEFAULTS: dict[str, Any] = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
-_CUT_OFF = re.compile(r"HTTP error: (?!builder)|invalid \w+ response")
-# The last two answer a repeated request to complete an upload, which met the first one.
-_TRY_AGAIN = re.compile(
-    r"<Code>(RequestTimeout|OperationAborted|ConditionalRequestConflict|NoSuchUpload|InvalidPart)<"
-)
-_EFFORT = re.compile(r"Error performing \w+ \S+ in ([\d.]+[mµn]?s)(?:, after (\d+) retries)?")
+# A store that has never answered is more likely to be misspelled than down.
+FIRST_CONTACT_SECONDS = 2.0
+# Trouble that lasts this long has probably silenced other jobs' heartbeats too.
+OUTAGE_SECONDS = 10.0
+_QUICK_RETRIES = 6
+# Not the module's own generator, which training seeds and which is often part of a checkpoint.
+_jitter = random.SystemRandom()
+_LIMITS = {"max_retries": None, "retry_timeout": timedelta(minutes=5), "backoff": None}
+_BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=5), "base": 2}
 
 
-def _is_worth_repeating(message: str, most: int, seconds: float) -> bool:
-    if effort := _EFFORT.search(message):
-        elapsed, retries = effort.groups("0")
-        if int(retries) >= most or parse_timedelta(elapsed.replace("µ", "u")) > seconds:
-            return False
-    return bool(_CUT_OFF.search(message) or _TRY_AGAIN.search(message))
+def _with_defaults(
+    given: Mapping[str, Any] | None, defaults: Mapping[str, object]
+) -> dict[str, Any]:
+    merged = {**defaults, **(given or {})}
+    if len(merged) > len(defaults):
+        raise ValueError("an unknown key")
+    return merged
 
 
-def with_retries(work: Callable[[], T], retry_config: Mapping[str, Any] | None) -> T:
-    limits = {**_OBSTORE_DEFAULTS, **(retry_config or {})}
-    most, seconds = limits["max_retries"], limits["retry_timeout"].total_seconds()
-    deadline, pause = None, 0.05
-    for _ in range(most):
+class Policy(NamedTuple):
+    """The option `retry_config`, in seconds."""
+
+    max_retries: int | None
+    timeout: float
+    first_wait: float
+    longest_wait: float
+    base: float
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any] | None) -> Policy:
         try:
-            return work()
-        except ZshardError:
-            raise
-        except (exceptions.BaseError, OSError) as error:
-            # From the first fault, since a sound upload may itself take longer.
-            deadline = deadline or time.monotonic() + seconds
-            if time.monotonic() > deadline or not _is_worth_repeating(str(error), most, seconds):
+            limits = _with_defaults(config, _LIMITS)
+            backoff = _with_defaults(limits["backoff"], _BACKOFF)
+            most = limits["max_retries"]
+            policy = cls(
+                max_retries=None if most is None else operator.index(most),
+                timeout=limits["retry_timeout"].total_seconds(),
+                first_wait=backoff["init_backoff"].total_seconds(),
+                longest_wait=backoff["max_backoff"].total_seconds(),
+                base=float(backoff["base"]),
+            )
+        except (AttributeError, TypeError, ValueError):
+            policy = None
+        if policy is None or any(value is not None and value < 0 for value in policy):
+            raise ValueError(
+                f"retry_config takes a dict of {listing(_LIMITS)}, and its backoff one of "
+                f"{listing(_BACKOFF)}. Times are timedeltas, and nothing is negative"
+            )
+        return policy
+
+    def waits(self) -> Iterator[float]:
+        """Spread out, so that ranks which failed together do not come back together."""
+        ceiling = min(self.first_wait, self.longest_wait)
+        while True:
+            yield _jitter.uniform(min(self.first_wait, ceiling), ceiling)
+            ceiling = min(ceiling * self.base, self.longest_wait)
+
+    def for_obstore(self, *, quick: bool) -> RetryConfig:
+        """No retries, or with `quick` half a second's worth, which count towards ours."""
+        most = _QUICK_RETRIES if self.max_retries is None else self.max_retries // 2
+        return {
+            "max_retries": min(most, _QUICK_RETRIES) if quick else 0,
+            "retry_timeout": timedelta(seconds=min(self.timeout, OUTAGE_SECONDS)),
+            "backoff": {
+                "init_backoff": timedelta(seconds=0.02),
+                "max_backoff": timedelta(seconds=0.1),
+                "base": 2,
+            },
+        }
+
+
+@dataclass
+class History:
+    """What this process has seen of one bucket."""
+
+    answered: bool = False
+    last_outage: float = -math.inf  # by time.monotonic()
+    region: str | None = None
+
+
+def _patience(policy: Policy, history: History) -> float:
+    doubtful = not history.answered and policy.max_retries is None
+    return min(policy.timeout, waiting.patience(), FIRST_CONTACT_SECONDS if doubtful else math.inf)
+
+
+def with_retries(attempt: Callable[[Fault | None], T], policy: Policy, history: History) -> T:
+    """Call `attempt` with the fault of the try before. Cancelled work still gets its first try."""
+    fault, trouble_began, retries, waits = None, None, 0, policy.waits()
+    while True:
+        began = time.monotonic()
+        try:
+            result = attempt(fault)
+        except Exception as error:
+            if not is_from_obstore(error):
                 raise
-        time.sleep(pause)
-        pause = min(2 * pause, 1.0)
-    return work()
+            fault, now = fault_of(error), time.monotonic()
+            history.answered |= fault.answered
+            if not fault.passing:
+                raise
+            if trouble_began is None:  # not from the try's start, since an upload may be long
+                trouble_began = began if fault.seconds is None else now - fault.seconds
+            if now - trouble_began >= OUTAGE_SECONDS:
+                history.last_outage = now
+            retries += fault.retries + 1
+            left = trouble_began + _patience(policy, history) - now
+            spent = policy.max_retries is not None and retries > policy.max_retries
+            if (spent or left <= 0) and not cancellation.is_requested():
+                raise
+        else:
+            history.answered = True
+            return result
+        # Outside the handler, so that an interrupt carries no error with secrets in it.
+        waiting.wait(min(next(waits), left))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -128,6 +129,14 @@ class Store(ABC):
     def retrying(self, work: Callable[[], T]) -> T:
         """The result of `work`, which starts again after a passing fault of this store."""
         return work()
+
+    def assume_reachable(self) -> None:
+        """Another process has reached this store, so silence is an outage and not a mistake."""
+        return
+
+    def last_outage(self) -> float:
+        """When this process last found the store down for long, by `time.monotonic`."""
+        return -math.inf
 
     def without_secrets(self, error: BaseException) -> str:
         """The text of an error from a library that used this store."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from zshard.errors import CheckpointExistsError
-from zshard.storage import posix
+from zshard.storage import posix, waiting
 from zshard.storage.commit.in_place import InPlace, LeasedCommit, delete_in_place
 from zshard.storage.commit.ownership import (
     already_exists,
@@ -30,6 +31,10 @@ from zshard.storage.commit.workspace import (
 from zshard.storage.failures import failing_as
 from zshard.storage.store import Store
 
+# How long to look for an attempt that began at a path with another spelling. That may be another
+# mount point of the same storage, but is more often a mistake.
+_OTHER_PATH_SECONDS = 0.5
+
 
 class ByRename:
     """The `CommitProtocol` of a file system. A folder that cannot move is written in place."""
@@ -39,6 +44,7 @@ class ByRename:
 
     def begin(self, kind: Kind, overwrite: bool, draft: bytes) -> Commit[Store]:
         target = self._target
+        posix.forget_misses(target.url)
         _recover(target, kind)
         if os.path.isfile(target.url):
             raise CheckpointExistsError(f"{target.where()} is a file; choose a path for a folder")
@@ -65,24 +71,33 @@ class ByRename:
         with failing_as("save to", self._target.url):
             posix.make_folders(parent)
             with posix.folder_lock(parent):
-                commit = StagedCommit(self._target, self._store_at, kind, overwrite)
+                workspace = Workspace(self._target.url)
             try:
-                os.mkdir(probe := commit.store.url + "-probe")
-                os.rename(probe, commit.store.url)
-            except OSError as error:
-                commit.abort()
-                if error.errno in posix.UNSUPPORTED:
-                    return None
+                if workspace.can_rename:
+                    return StagedCommit(self._target, self._store_at, workspace, kind, overwrite)
+            except BaseException:
+                workspace.remove()
                 raise
-        return commit
+        workspace.remove()
+        return None
 
-    def join(self, ticket: Ticket) -> Store | None:
+    def join(self, ticket: Ticket, *, same_path: bool = False) -> Store | None:
+        seconds = posix.CACHED_MISS_SECONDS if same_path else _OTHER_PATH_SECONDS
+        deadline, interval = time.monotonic() + seconds, 0.01
+        while (store := self._find(ticket)) is None and (left := deadline - time.monotonic()) > 0:
+            waiting.wait(min(interval, left))
+            interval = min(2 * interval, 1.0)
+        return store
+
+    def _find(self, ticket: Ticket) -> Store | None:
         if ticket.lease_generation is not None:
+            posix.forget_misses(self._target.url)
             return InPlace(self._target).join(ticket)
-        folder = staging_folder(self._target.url, ticket.token)
+        posix.forget_misses(folder := staging_folder(self._target.url, ticket.token))
         return self._store_at(folder) if os.path.isdir(folder) else None
 
     def places_to_read(self) -> list[Store]:
+        posix.forget_misses(self._target.url)  # another machine may have just committed here
         # The path comes again last, since the backup is deleted once the new output is there.
         return [self._target, self._store_at(backup_of(self._target.url)), self._target]
 
@@ -102,10 +117,12 @@ class ByRename:
         """Delete the folder, which leaves its path at once. False if it cannot be renamed."""
         path = self._target.url
         with failing_as("delete", path), workspace_beside(path) as workspace:
+            if not workspace.can_rename:
+                return False
             try:
                 doomed = workspace.take(path)
             except OSError as error:
-                if error.errno in posix.UNSUPPORTED:
+                if error.errno in posix.CANNOT_RENAME:
                     return False
                 raise
             _rescue_latecomers(self._store_at(doomed), self._target, kind, owns)
@@ -117,6 +134,7 @@ class ByRename:
             os.rmdir(self._target.url)
 
     def child_names(self) -> set[str]:
+        posix.forget_misses(self._target.url)
         folders, _ = self._target.entries()
         return set(map(original_name, folders))
 
@@ -157,9 +175,13 @@ def _settle_backup(target: Store, kind: Kind, workspace: Workspace) -> None:
 
 def _rescue_latecomers(doomed: Store, target: Store, kind: Kind, owns: Owns) -> None:
     """Put back files that others wrote between our look at a folder and our moving it."""
-    for key in list(foreign_files(doomed, kind, owns)):
+    _move_files(doomed, target, list(foreign_files(doomed, kind, owns)))
+
+
+def _move_files(source: Store, target: Store, keys: list[str]) -> None:
+    for key in keys:
         posix.make_folders(os.path.dirname(f"{target.url}/{key}"))
-        os.rename(f"{doomed.url}/{key}", f"{target.url}/{key}")
+        os.rename(f"{source.url}/{key}", f"{target.url}/{key}")
 
 
 def _can_rename(path: str) -> bool:
@@ -168,13 +190,19 @@ def _can_rename(path: str) -> bool:
 
 class StagedCommit:
     def __init__(
-        self, target: Store, store_at: Callable[[str], Store], kind: Kind, overwrite: bool
+        self,
+        target: Store,
+        store_at: Callable[[str], Store],
+        workspace: Workspace,
+        kind: Kind,
+        overwrite: bool,
     ) -> None:
         self._target, self._store_at = target, store_at
         self._kind, self._overwrite = kind, overwrite
-        self._workspace = Workspace(target.url)
+        self._workspace = workspace
         self.ticket = Ticket(self._workspace.token)
         self.store = store_at(staging_folder(target.url, self.ticket.token))
+        os.mkdir(self.store.url)
 
     def commit(self, root: bytes) -> None:
         self.store.put(self._kind.root, root)
@@ -182,14 +210,33 @@ class StagedCommit:
         with failing_as("commit", path), posix.folder_lock(os.path.dirname(path)):
             _settle_backup(self._target, self._kind, self._workspace)
             try:
-                os.rename(self.store.url, path)
+                renamed = posix.try_rename(self.store.url, path)
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
                 self._replace(path)
+                renamed = True
             posix.sync_folder(os.path.dirname(path))
             _settle_backup(self._target, self._kind, self._workspace)
+        if not renamed:
+            self._move_each_file(root)
         self._workspace.remove()
+
+    def _move_each_file(self, root: bytes) -> None:
+        """Commit in place after all, on a mount that renames only folders of a few files."""
+        target = self._target
+        with failing_as("commit", target.url):
+            posix.make_folders(target.url)
+            in_place = InPlace(target).begin(self._kind, self._overwrite, root)
+            try:
+                keys = [key for key in self.store.files() if key != self._kind.root]
+                _move_files(self.store, target, keys)
+                for folder in {os.path.dirname(key) for key in keys}:
+                    posix.sync_folder(f"{target.url}/{folder}")
+                in_place.commit(root)
+            except BaseException:
+                in_place.abort()
+                raise
 
     def _replace(self, path: str) -> None:
         # Look again: the folder may have changed while we wrote.
@@ -201,9 +248,11 @@ class StagedCommit:
             shutil.copymode(path, self.store.url)
         old = self.store.url
         if not posix.exchange(self.store.url, path):
-            os.rename(path, old := backup_of(path))
+            if not posix.try_rename(path, old := backup_of(path)):
+                raise cannot_overwrite(self._target) from None
             try:
-                os.rename(self.store.url, path)
+                if not posix.try_rename(self.store.url, path):
+                    raise cannot_overwrite(self._target) from None
             except OSError:
                 os.rename(old, path)
                 raise

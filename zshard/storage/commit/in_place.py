@@ -5,10 +5,10 @@ The writer holds a lease while it writes at the final path, and creates the root
 
 from __future__ import annotations
 
-from contextlib import suppress
-
-from zshard.errors import CheckpointExistsError, ZshardError
-from zshard.storage.commit.lease import Lease, LeaseState, is_issued_for
+from zshard.errors import CheckpointExistsError, StorageError, ZshardError
+from zshard.storage import posix, waiting
+from zshard.storage.cancellation import Cancelled
+from zshard.storage.commit.lease import Lease, LeaseState, is_issued_for, require_deletion
 from zshard.storage.commit.ownership import (
     ROOT_BYTES,
     already_exists,
@@ -33,7 +33,9 @@ class InPlace:
             raise cannot_overwrite(self._target)
         return LeasedCommit(self._target, kind, draft)
 
-    def join(self, ticket: Ticket) -> Store | None:
+    def join(self, ticket: Ticket, *, same_path: bool = False) -> Store | None:
+        if same_path:
+            self._target.assume_reachable()
         return self._target if is_issued_for(self._target, ticket) else None
 
     def places_to_read(self) -> list[Store]:
@@ -86,9 +88,12 @@ class LeasedCommit:
                 self.store.delete([self._kind.root])
             raise
         # Clean up only now: until the root was ours, a writer that seemed dead could still commit.
-        names = inventories(self.store)
-        if names == [self._lease.inventory] or self._lease.clear(self._kind, names):
-            self._lease.release(names)
+        try:
+            names = inventories(self.store)
+            if names == [self._lease.inventory] or self._lease.clear(self._kind, names):
+                self._lease.release(names)
+        except (ZshardError, Cancelled):  # the output has committed, and readers ignore the rest
+            self._lease.end()
         self._lease.stop()
 
     def _require_lease(self) -> None:
@@ -101,14 +106,17 @@ class LeasedCommit:
     def abort(self, *, writers_stopped: bool = True) -> None:
         own = [self._lease.inventory]
         # Once the root has been sent it may yet land, so nothing may be deleted.
-        with suppress(ZshardError):
-            if not self._root_sent and self._lease.clear(self._kind, own) and writers_stopped:
-                self._lease.release(own)
-        self._lease.stop()
+        try:
+            with waiting.best_effort():
+                if not self._root_sent and self._lease.clear(self._kind, own) and writers_stopped:
+                    self._lease.release(own)
+        finally:
+            self._lease.stop()
 
 
 def delete_in_place(store: Store, kind: Kind, known_dead: LeaseState | None = None) -> None:
     """Delete an output, root first. With `known_dead`, delete only what a crash left."""
+    require_deletion(store)
     lease = Lease(store, known_dead)
     try:
         if known_dead is None and (root := store.get(kind.root, ROOT_BYTES)) is not None:
@@ -116,5 +124,9 @@ def delete_in_place(store: Store, kind: Kind, known_dead: LeaseState | None = No
             store.delete([kind.root])
         if lease.clear(kind, names := inventories(store)):
             lease.release(names)
+    except StorageError as error:
+        if error.errno in posix.CANNOT_DELETE:
+            lease.end()
+        raise
     finally:
         lease.stop()

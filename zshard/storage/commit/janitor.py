@@ -22,7 +22,8 @@ class Janitor:
         if (state := lease.state_of(store)) is None:
             return False
         since = self._first_seen.setdefault((store.url, state), time.monotonic())
-        if time.monotonic() - since < lease.DEAD_SECONDS:
+        # No heartbeat gets through an outage, so silence counts only from its end.
+        if time.monotonic() - max(since, store.last_outage()) < lease.DEAD_SECONDS:
             return True
         delete_in_place(store, self._kind, known_dead=state)
         store.commits.remove_if_empty()

@@ -7,13 +7,15 @@ whose heartbeat stays unchanged is dead, and is taken over by creating the next 
 from __future__ import annotations
 
 import itertools
+import math
 import secrets
 import threading
-import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from zshard.errors import CheckpointExistsError, StorageError
+from zshard.storage import waiting
+from zshard.storage.cancellation import Cancelled
 from zshard.storage.commit.ownership import (
     HEARTBEAT,
     INVENTORY,
@@ -30,6 +32,8 @@ HEARTBEAT_SECONDS = 4.0
 DEAD_SECONDS = 40.0
 
 _SMALL = 1024
+# A holder that cannot delete its lease ends it with a next generation that starts with this.
+_ENDED = b"ended "
 
 
 class LeaseState(NamedTuple):
@@ -38,6 +42,10 @@ class LeaseState(NamedTuple):
     generation: int
     token: bytes | None
     heartbeat: bytes | None
+
+    @property
+    def ended(self) -> bool:
+        return self.token is not None and self.token.startswith(_ENDED)
 
 
 def _generations(store: Store) -> list[int]:
@@ -63,11 +71,12 @@ def _busy(store: Store) -> CheckpointExistsError:
 
 def _wait_out(store: Store, state: LeaseState) -> LeaseState | None:
     """Watch a lease until it is known to be dead, or is released. Raise if it is alive."""
-    deadline = time.monotonic() + DEAD_SECONDS
-    while time.monotonic() < deadline:
-        time.sleep(HEARTBEAT_SECONDS / 4)
-        if (now := state_of(store)) is None:
-            return None
+    # Count looks, and not the clock, since a look can last for a whole outage with no heartbeat.
+    interval = HEARTBEAT_SECONDS / 4
+    for _ in range(math.ceil(DEAD_SECONDS / interval)):
+        waiting.wait(interval)
+        if (now := state_of(store)) is None or now.ended:
+            return now
         if now != state:
             raise _busy(store)
     return state
@@ -76,7 +85,7 @@ def _wait_out(store: Store, state: LeaseState) -> LeaseState | None:
 class Lease:
     def __init__(self, store: Store, known_dead: LeaseState | None = None) -> None:
         state = state_of(store)
-        if state is not None and state != known_dead:
+        if state is not None and state != known_dead and not state.ended:
             state = _wait_out(store, state)
         self.store = store
         self._generation = 0 if state is None else state.generation + 1
@@ -93,11 +102,16 @@ class Lease:
             self._heartbeat.start()
 
     def _beat(self) -> None:
+        interval = HEARTBEAT_SECONDS
         for count in itertools.count():
-            if self._stopped.wait(HEARTBEAT_SECONDS):
+            if self._stopped.wait(interval):
                 return
-            with suppress(StorageError):  # if this lasts, the lease is lost and the commit says so
-                self.store.put(HEARTBEAT, f"{self._token} {count}".encode())
+            try:
+                with waiting.at_most(0):  # the next beat is the retry, and `stop` waits for this
+                    self.store.put(HEARTBEAT, f"{self._token} {count}".encode())
+                interval = HEARTBEAT_SECONDS
+            except (StorageError, Cancelled):  # if the lease is lost by it, the commit says so
+                interval = HEARTBEAT_SECONDS / 4
 
     def is_held(self) -> bool:
         state = state_of(self.store)
@@ -109,6 +123,13 @@ class Lease:
         self._stopped.set()
         if self._heartbeat.is_alive():
             self._heartbeat.join()
+
+    def end(self) -> None:
+        """Spare the next writer its wait, where the lease could not be deleted."""
+        self.stop()
+        with waiting.best_effort(), suppress(FileExistsError):
+            if self.is_held():
+                self.store.create(f"{LEASE}{self._generation + 1}", _ENDED + self._token.encode())
 
     def clear(self, kind: Kind, names: list[str]) -> bool:
         """Delete what these inventories list and no output uses. False if the lease is lost."""
@@ -129,6 +150,12 @@ class Lease:
         if self.is_held():
             self.store.delete(stale)
             self.store.delete([self._key])
+
+
+def require_deletion(store: Store) -> None:
+    """Fail before adding yet another lease, where the last could not be deleted and still can't."""
+    if (state := state_of(store)) is not None and state.ended:
+        store.delete([f"{LEASE}{state.generation - 1}"])
 
 
 def is_issued_for(store: Store, ticket: Ticket) -> bool:

@@ -38,7 +38,10 @@ class Commit(Protocol[S]):
     def commit(self, root: bytes) -> None: ...
 
     def abort(self, *, writers_stopped: bool = True) -> None:
-        """Clean up as far as is safe. It may follow a failed `commit`, and never raises."""
+        """Clean up as far as is safe, even after a failed `commit` or in cancelled work.
+
+        It never raises, and does not wait for a store that is down.
+        """
 
 
 class CommitProtocol(Protocol[S]):
@@ -47,8 +50,11 @@ class CommitProtocol(Protocol[S]):
     def begin(self, kind: Kind, overwrite: bool, draft: bytes) -> Commit[S]:
         """Start an attempt. `draft` lists the same files as the root that will commit it."""
 
-    def join(self, ticket: Ticket) -> S | None:
-        """Where another writer's files go. None if the attempt did not begin at this path."""
+    def join(self, ticket: Ticket, *, same_path: bool = False) -> S | None:
+        """Where another writer's files go. None if the attempt did not begin at this path.
+
+        With `same_path`, the attempt began at a path spelled like this one, so it is worth a wait.
+        """
 
     def places_to_read(self) -> Sequence[S]:
         """Where to look for a committed output, in order, while an overwrite may be moving it."""

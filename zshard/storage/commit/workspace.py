@@ -44,14 +44,41 @@ def staging_folder(path: str, token: str) -> str:
 
 
 class Workspace:
-    """A hidden folder that holds only zshard's files, locked for as long as its owner lives."""
+    """A hidden folder that holds only zshard's files, locked for as long as its owner lives.
+
+    Making one shows whether the file system `can_rename` folders, which mounts of buckets cannot.
+    """
 
     def __init__(self, path: str) -> None:
+        self._path = path
+        self._lock: int | None = None
         self.token = secrets.token_hex(8)
-        self.folder = _beside(path, self.token)
         os.mkdir(self.folder)
-        self._lock: int | None = os.open(f"{self.folder}/lock", os.O_RDWR | os.O_CREAT, 0o666)
-        posix.try_lock(self._lock)
+        try:
+            self.can_rename = self._moves_empty_and_full()
+            if self.can_rename:
+                self._lock = _open_lock(self.folder)
+                posix.try_lock(self._lock)
+        except BaseException:
+            self.remove()
+            raise
+
+    @property
+    def folder(self) -> str:
+        return _beside(self._path, self.token)
+
+    def _moves_empty_and_full(self) -> bool:
+        # Empty first, since a mount that renames nothing may not be able to delete a file either.
+        if not self._try_moving():
+            return False
+        os.close(_open_lock(self.folder))
+        return self._try_moving()
+
+    def _try_moving(self) -> bool:
+        token = secrets.token_hex(8)
+        if moved := posix.try_rename(self.folder, _beside(self._path, token)):
+            self.token = token
+        return moved
 
     def take(self, path: str) -> str:
         """Move a folder in here, to be deleted."""
@@ -62,7 +89,11 @@ class Workspace:
         if self._lock is not None:
             posix.unlock_and_close(self._lock)  # NFS cannot delete an open file
             self._lock = None
-            _remove(self.folder)
+        _remove(self.folder)
+
+
+def _open_lock(folder: str) -> int:
+    return os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT, 0o666)
 
 
 def _remove(folder: str) -> None:
@@ -76,7 +107,7 @@ def _remove(folder: str) -> None:
         doomed = folder
     for _ in range(3):  # a write that was under way may land during the first pass
         shutil.rmtree(doomed, ignore_errors=True)
-    if os.path.exists(doomed):
+    if any(set(files) - {"lock"} for _, _, files in os.walk(doomed)):
         warn(f"could not remove the temporary folder {doomed!r}; the next save will try again")
 
 
@@ -93,7 +124,7 @@ def sweep(parent: str, path: str | None = None) -> None:
 
 def _is_dead(folder: str) -> bool:
     try:
-        fd = os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT, 0o666)
+        fd = _open_lock(folder)
     except OSError:
         return False
     try:
