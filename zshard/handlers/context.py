@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from zshard.engine.array import Array
 from zshard.formats.contents import RankValues
+from zshard.formats.roles import Roles
 from zshard.handlers.finish import Finish
 from zshard.handlers.problems import Problems
 from zshard.handlers.shards import LocalShards
@@ -86,6 +87,7 @@ class LoadContext(Protocol):
     saved_rank: int | None  # this rank, if the save had the same number of ranks
     selection: Selection
     strict: bool
+    roles: Roles
     problems: Problems
     reads: PendingReads
     text_keys: bool  # the checkpoint went through DCP, which turns dict keys into strings

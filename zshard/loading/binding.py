@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 
 from zshard.engine.array import Array
 from zshard.formats.contents import Contents, RankValues
+from zshard.formats.roles import Roles
 from zshard.handlers import table
 from zshard.handlers.context import PendingReads, StateIndex
 from zshard.handlers.finish import Constant, Finish
@@ -36,11 +37,12 @@ class Binder:
         world_size: int,
         rank: int,
         strict: bool,
+        roles: Roles,
     ) -> None:
         self.index = StateIndex(state, stored)
         self.world_size, self.saved_world_size = world_size, contents.world_size
         self.saved_rank = rank if world_size == contents.world_size else None
-        self.selection, self.strict = selection, strict
+        self.selection, self.strict, self.roles = selection, strict, roles
         self.problems = Problems()
         self.reads: PendingReads = reads
         self.text_keys = contents.text_keys

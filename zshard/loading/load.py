@@ -88,7 +88,7 @@ def load_sharded(
         return tree
 
     target = as_state(state)
-    binder = Binder(target, stored, selection, reads, contents, size, rank, strict)
+    binder = Binder(target, stored, selection, reads, contents, size, rank, strict, roles)
     with binder.index.undo as undo:
         finish = binder.bind(target, stored, ())
         binder.conclude()

@@ -288,6 +288,15 @@ def test_select_and_strict_apply_under_a_hook(path):
     assert torch.equal(model[0].weight, saved[0].weight * 2)
 
 
+def test_a_post_hook_does_not_let_a_weight_in_without_its_scale(path):
+    weight = torch.full((2, 2), 448.0).to(torch.float8_e4m3fn)
+    zshard.save_sharded(path, {"weight": weight, "weight_scale": torch.tensor(0.001)})
+    (layer := nn.Linear(2, 2, bias=False)).register_load_state_dict_post_hook(lambda *_: None)
+    with pytest.raises(MismatchError, match="weight_scale.*dequantize"):
+        zshard.load_sharded(path, layer, select="weight")
+    assert layer.weight.max() < 1
+
+
 def test_damage_is_reported_as_such_under_a_hook(path):
     zshard.save_sharded(path, pair(WIDE))
     flip_bit(next((path / "0.weight").glob("c*")), 10)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -302,10 +303,15 @@ def with_metadata(entries: Mapping[str, object], metadata: Metadata) -> OrderedD
     return state_dict
 
 
-def storage_users(tensor: torch.Tensor) -> int:
-    """A count that rises by one for each tensor that shares this one's storage."""
-    count: int = torch._C._storage_Use_Count(storage_id(tensor))
-    return count
+def release_unless_shared(tensor: torch.Tensor) -> bool:
+    """Empty a tensor, unless something else uses its storage. Returns whether it was emptied."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    reference = StorageWeakRef(tensor.untyped_storage())
+    tensor.set_()  # type: ignore[call-overload]
+    storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+    if storage is not None:
+        tensor.set_(storage, *layout)
+    return storage is None
 
 
 def unobserved() -> AbstractContextManager[None]:

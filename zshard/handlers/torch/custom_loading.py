@@ -18,6 +18,7 @@ from torch import nn
 from zshard.engine.array import Array
 from zshard.engine.casting import can_cast
 from zshard.formats.contents import RankValues, for_rank
+from zshard.formats.roles import HOW_TO_DEQUANTIZE, without_scale
 from zshard.handlers import table
 from zshard.handlers.context import PendingReads
 from zshard.handlers.finish import Finish
@@ -28,7 +29,7 @@ from zshard.handlers.torch import compat, offloading, versions
 from zshard.handlers.torch.deferred_reads import DeferredReads, view_key
 from zshard.handlers.torch.lazy_layers import is_lazy
 from zshard.handlers.torch.module_binding import ModuleTargets
-from zshard.handlers.torch.tensors import is_distributed, is_sharded_tensor, local_tensors
+from zshard.handlers.torch.tensors import dtype_of, is_distributed, is_sharded_tensor, local_tensors
 from zshard.tree import trees
 
 
@@ -62,6 +63,7 @@ class CustomLoad:
             else:
                 self._add(name, None, stored)
         self._is_renamed = any(n not in optional and n not in targets.unsaved for n in spare)
+        self._require_scales()
         absent = self._absent()
         context.problems.missing += [
             targets.full_name(name) for name in absent if not name.startswith(targets.custom)
@@ -109,6 +111,20 @@ class CustomLoad:
         elif shards.dtype is not None and not can_cast(stored.dtype, shards.dtype):
             wanted = f"a tensor that casts to {shards.dtype.name}"
             targets.context.misfit((*targets.path, name), stored, wanted)
+
+    def _require_scales(self) -> None:
+        """The load's own check of this comes too late, if a hook waits for the weights."""
+        targets = self._targets
+        arrays = {name: each for name, each in self._stored.items() if isinstance(each, Array)}
+        chosen = {array.name for array in arrays.values()}
+        for name, array in arrays.items():
+            target = targets.entries.get(name)
+            if not isinstance(target, torch.Tensor) or not target.is_floating_point():
+                continue
+            is_cast = (dtype := dtype_of(target)) != array.dtype
+            if is_cast and (scales := targets.context.roles.lacking_scales(array, chosen)):
+                lost = without_scale(targets.full_name(name), array, dtype, scales)
+                targets.context.problems.misfits.append(f"{lost}. {HOW_TO_DEQUANTIZE}")
 
     def _absent(self) -> list[str]:
         """The wanted targets that are stored under none of their names."""

@@ -40,7 +40,6 @@ class _Unused:
     name: str
     source: Array | torch.Tensor
     tensor: torch.Tensor
-    users: int  # of its storage, before it was handed out
     nbytes: int  # of its storage
     is_read: bool = False
 
@@ -104,8 +103,7 @@ class DeferredReads(TorchFunctionMode):
         nbytes = local.untyped_storage().nbytes()
         if not local.is_cpu:
             local.untyped_storage().resize_(0)  # only host memory is free until it is touched
-        users = compat.storage_users(local)
-        self._unused[_storage(tensor)] = _Unused(name, source, tensor, users, nbytes)
+        self._unused[_storage(tensor)] = _Unused(name, source, tensor, nbytes)
         return tensor.detach()
 
     def read_small(self) -> None:
@@ -123,10 +121,8 @@ class DeferredReads(TorchFunctionMode):
     def hand_over(self, reads: PendingReads) -> None:
         """Leave to `reads` the copies that were put off, and the values that a module has kept."""
         self._plan_copies(reads)
-        unused = self._unused.values()
-        self._read(
-            [each for each in unused if compat.storage_users(_local(each.tensor)) > each.users]
-        )
+        unread = [each for each in self._unused.values() if not each.is_read]
+        self._read([e for e in unread if not compat.release_unless_shared(_local(e.tensor))])
         self._unused.clear()
 
     def _plan_copies(self, reads: PendingReads) -> None:
