@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeGuard, cast
+from collections.abc import Iterator
+from typing import TypeGuard
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
@@ -15,11 +15,12 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from zshard.dcp._located import Located
+from zshard.dcp._param_groups import SavedGroups, Setting
 from zshard.engine.array import Array
 from zshard.engine.views import ShardView
 from zshard.errors import MismatchError
@@ -29,37 +30,12 @@ from zshard.geometry.box import Box
 from zshard.geometry.layout import Shard, ShardPiece
 from zshard.handlers.process_group import process_place
 from zshard.handlers.reads import Reads, read_now
+from zshard.handlers.torch import deepspeed
 from zshard.handlers.torch.allocation import torch_dtype
-from zshard.handlers.torch.optimizers import GROUP_INDEX
 from zshard.handlers.torch.tensors import is_dtensor
 from zshard.storage.locate import Location, StorageOptions
-from zshard.tree import trees
 from zshard.tree.selection import Selection
 from zshard.tree.trees import Path
-
-# An optimizer's settings, such as lr, by parameter name and then by field.
-_ByParameter = Mapping[str, Mapping[str, object]]
-
-
-class _Setting(NamedTuple):
-    """A field of one of DCP's parameter groups, from zshard's settings for each parameter."""
-
-    by_parameter: _ByParameter
-    members: list[str]
-    field: str
-
-    def value(self, members: Iterable[str] | None) -> object:
-        """`members` are those of the target's group, which may differ from the saved one's."""
-        known = [name for name in members or () if name in self.by_parameter] or self.members
-        if self.field in ("params", "param_names"):
-            return known
-        first, *others = (self.by_parameter[name].get(self.field) for name in known)
-        if any(repr(other) != repr(first) for other in others):
-            raise MismatchError(
-                f"the group of {known[0]!r} has parameters that were saved with different "
-                f"{self.field!r}; group them as they were saved"
-            )
-        return first
 
 
 class Reader(Located, StorageReader):
@@ -99,6 +75,8 @@ class Reader(Located, StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         targets, reads = getattr(planner, "state_dict", {}), Reads()
         self._warn_of_borrowing({item.storage_index.fqn for item in plan.items})
+        if deepspeed.is_imported():
+            deepspeed.MasterWeights().refuse_targets(targets.items())
         # torch computes wrong offsets for uneven FSDP2 over TP, so place DTensors ourselves.
         placed = set()
         for fqn, target in targets.items() if type(planner) is DefaultLoadPlanner else ():
@@ -108,9 +86,12 @@ class Reader(Located, StorageReader):
         resolved: list[tuple[ReadItem, torch.Tensor]] = []
         for item in plan.items:
             fqn = item.storage_index.fqn
-            if not _is_tensor(leaf := self._leaves[fqn]):
-                if isinstance(leaf, _Setting):
-                    leaf = leaf.value(targets.get(f"{fqn.rpartition('.')[0]}.params"))
+            leaf, is_tensor = self._leaves[fqn], item.type is not LoadItemType.BYTE_IO
+            if isinstance(leaf, Setting):
+                leaf = leaf.value(targets)
+                if is_tensor and not _is_tensor(leaf):
+                    raise MismatchError(f"{fqn!r} is a tensor here, but was not saved as one")
+            if not is_tensor or not _is_tensor(leaf):
                 torch.save(read_now(leaf), pickled := io.BytesIO())
                 planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
             elif fqn not in placed:
@@ -142,6 +123,8 @@ def _fill(reads: Reads, name: str, array: Array, target: torch.Tensor) -> None:
 
 
 def _describe(leaf: object) -> TensorStorageMetadata | BytesStorageMetadata:
+    if isinstance(leaf, Setting):
+        leaf = leaf.as_saved()
     if not _is_tensor(leaf):
         return BytesStorageMetadata()
     size, properties = torch.Size(leaf.shape), TensorProperties(torch_dtype(leaf.dtype))
@@ -162,40 +145,15 @@ def _is_flattened(node: object) -> bool:
 
 
 def _flatten(node: object, path: Path) -> Iterator[tuple[Path, object]]:
-    if isinstance(node, dict) and path[-1:] == ("param_groups",) and _is_by_parameter(node):
-        yield from _groups(node, path)
-    elif isinstance(node, dict):
+    if isinstance(node, dict):
+        groups = SavedGroups.of(node)
         for key, member in node.items():
-            yield from _flatten(member, (*path, str(key)))
+            if groups is not None and key == "param_groups":
+                yield from groups.leaves(path)
+            else:
+                yield from _flatten(member, (*path, str(key)))
     elif isinstance(node, list) and _is_flattened(node):
         for index, member in enumerate(node):
             yield from _flatten(member, (*path, index))
     else:
         yield path, node
-
-
-def _is_by_parameter(groups: _ByParameter) -> bool:
-    return all(
-        type(settings) in trees.DICTS and GROUP_INDEX in settings for settings in groups.values()
-    )
-
-
-def _groups(by_parameter: _ByParameter, path: Path) -> Iterator[tuple[Path, object]]:
-    """An optimizer's settings in both of get_state_dict's layouts: listed, and flattened."""
-    members: dict[int, list[str]] = {}
-    for name, settings in by_parameter.items():
-        members.setdefault(cast(int, settings[GROUP_INDEX]), []).append(name)
-    for index, names in sorted(members.items()):
-        for field in dict.fromkeys(
-            [*(f for name in names for f in by_parameter[name]), "params", "param_names"]
-        ):
-            stored = by_parameter[names[0]].get(field)
-            if field != GROUP_INDEX:
-                yield (
-                    (*path, index, field),
-                    stored if _is_tensor(stored) else _Setting(by_parameter, names, field),
-                )
-    for name, settings in by_parameter.items():
-        for field, value in settings.items():
-            if field != GROUP_INDEX:
-                yield (*path[:-1], f"param_groups.{name}.{field}"), value

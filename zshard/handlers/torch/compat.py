@@ -51,6 +51,12 @@ def wraps_tensors(tensor: torch.Tensor) -> bool:
     return is_traceable_wrapper_subclass(tensor)
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for a sparse tensor, a ShardedTensor, and a lazy module's parameter."""
+    is_placeholder = is_sharded_tensor(tensor) or torch.nn.parameter.is_lazy(tensor)
+    return not is_placeholder and torch._C._has_storage(tensor)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share a storage, even one that has no memory."""
     identity: int = tensor.untyped_storage()._cdata
@@ -433,6 +439,20 @@ def has_state_dict_hooks(optimizer: Optimizer) -> bool:
         for method in ("state_dict", "load_state_dict")
         for when in ("pre", "post")
     )
+
+
+def has_load_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
+
+
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """False for a subclass that never calls Optimizer.__init__."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
+
+
+def without_wrappers(name: str) -> str:
+    """A parameter's name without the levels that may be those of wrappers such as DDP."""
+    return ".".join(level for level in name.split(".") if level not in _WRAPPED_CHILDREN)
 
 
 # Process groups

@@ -13,7 +13,7 @@ from zshard.handlers.base import MergeableHandler
 from zshard.handlers.context import LoadContext, SaveContext, StateIndex
 from zshard.handlers.markers import PerRank, parts_of
 from zshard.handlers.stored import Dict, unclaimed
-from zshard.handlers.torch import compat, lazy_layers, offloading, stages, versions
+from zshard.handlers.torch import compat, deepspeed, lazy_layers, offloading, stages, versions
 from zshard.handlers.torch.custom_loading import CustomLoad
 from zshard.handlers.torch.module_binding import ModuleTargets, bind_in_place, stored_at
 from zshard.handlers.torch.modules import ModuleAdapter
@@ -50,6 +50,8 @@ class ModuleHandler(MergeableHandler[nn.Module]):
     def bind_parts(
         self, parts: list[nn.Module], stored: Dict, path: Path, context: LoadContext
     ) -> Callable[[], None]:
+        for adapter, _ in _adapters(context.index, parts):
+            deepspeed.refuse_module(context, path, adapter.own_tensors())
         modules = [
             ModuleTargets(adapter, only_trainable, stored, path, context)
             for adapter, only_trainable in _adapters(context.index, parts)

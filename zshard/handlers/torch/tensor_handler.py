@@ -9,10 +9,10 @@ from zshard.handlers.base import TensorHandler
 from zshard.handlers.context import LoadContext
 from zshard.handlers.finish import Constant, Finish, restoring
 from zshard.handlers.shards import LocalShards
-from zshard.handlers.torch import allocation
+from zshard.handlers.torch import allocation, deepspeed
 from zshard.handlers.torch.tensors import finish_writing, hold, is_distributed
 from zshard.spec.dtypes import DType, quantization
-from zshard.tree.trees import Path
+from zshard.tree.trees import Path, name_of
 
 
 class TorchTensorHandler(TensorHandler[torch.Tensor]):
@@ -40,6 +40,8 @@ class TorchTensorHandler(TensorHandler[torch.Tensor]):
         path: Path,
         context: LoadContext,
     ) -> Finish:
+        if deepspeed.is_imported():
+            deepspeed.refuse_targets(context, [(name_of(path), target)])
         if shards.dtype and _same_quantized_type(shards.dtype, array.dtype):
             # Filling its memory would keep the target's scale. copy_ brings the stored one.
             return restoring(target, target.copy_, Constant(context.fresh(array, path)))

@@ -16,7 +16,7 @@ from zshard.geometry.box import Shape
 from zshard.geometry.layout import Shard
 from zshard.handlers.optional import is_a
 from zshard.handlers.shards import BufferPiece, LocalShards, place
-from zshard.handlers.torch import compat
+from zshard.handlers.torch import compat, deepspeed
 from zshard.handlers.torch.compat import is_sharded_tensor as is_sharded_tensor
 from zshard.handlers.torch.devices import DeviceBuffer, finish_copies
 from zshard.spec import dtypes
@@ -87,6 +87,8 @@ class _Exposed:
 
 
 def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if deepspeed.is_imported():
+        deepspeed.refuse_if_partitioned(name, tensor)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         if (result := compat.collective_result(tensor)) is not None:
             return _plain(name, result)

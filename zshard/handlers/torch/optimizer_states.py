@@ -1,0 +1,185 @@
+"""Loading what an optimizer keeps for each parameter, such as its moments."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from zshard.engine.array import Array
+from zshard.engine.casting import can_cast
+from zshard.engine.pages import prefer_huge_pages
+from zshard.formats.contents import RankValues
+from zshard.geometry.box import Shape
+from zshard.handlers import table
+from zshard.handlers.context import LoadContext
+from zshard.handlers.finish import Constant, Finish
+from zshard.handlers.stored import ABSENT, is_dict, lookup
+from zshard.handlers.torch import allocation, tensors
+from zshard.handlers.torch.optimizer_adapter import ParamGroup
+from zshard.handlers.torch.optimizer_dtypes import step_is_on_device
+from zshard.handlers.torch.optimizers import Member
+from zshard.tree import trees
+from zshard.tree.trees import Group, Path, name_of
+
+# The fields of torch's optimizers that have their parameter's shape, or broadcast to it.
+MOMENTS = frozenset(
+    {"acc_delta", "ax", "col_var", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"}
+    | {"momentum_buffer", "prev", "row_var", "square_avg", "step_size", "sum", "variance"}
+)
+
+
+class _TensorState(NamedTuple):
+    """The state of a tensor that the optimizer steps. FSDP1 steps one for many parameters."""
+
+    first: Member
+    fields: dict[Hashable, Finish]
+
+
+class StateBinding:
+    def __init__(self, context: LoadContext, path: Path, settings: list[ParamGroup]) -> None:
+        self._context, self._path, self._settings = context, (*path, "state"), settings
+        self._dicts: dict[int, _TensorState] = {}  # by the stepped tensor's id
+        self._others: list[tuple[Member, Finish]] = []  # states that are not dicts
+        self._absent: list[Member] = []
+        # The tensors to fill, by the stepped tensor's id and then by field or by stored array.
+        self._targets: dict[tuple[int, Path | Array], torch.Tensor] = {}
+        self._sources: dict[int, Array] = {}  # what fills each tensor that was here, by its id
+
+    def add(self, member: Member, stored: object) -> None:
+        if member.states is None:
+            return
+        context, where = self._context, (*self._path, member.parameter.names[0])
+        if type(stored) is RankValues:
+            stored = context.for_this_rank(stored, where, learned=True)
+        current = member.states.get(member.tensor, {})
+        if stored is not ABSENT and not is_dict(stored):
+            if member.optimizer.is_torchs or not member.is_whole():
+                context.misfit(where, stored, "a dict")
+            else:
+                self._others.append((member, self._bind(member, current, stored, where, ())))
+            return
+        if not isinstance(current, Mapping):
+            if stored is ABSENT and not context.selection.covers(name_of(where)):
+                return
+            current = {}
+        bound: dict[Hashable, Finish] = {}
+        if stored is ABSENT or type(stored) is Group:  # keep the fields that select= left out
+            covers = context.selection.covers
+            bound = {f: Constant(v) for f, v in current.items() if not covers(name_of((*where, f)))}
+        for field, value in stored.items() if is_dict(stored) else ():
+            bound[field] = self._bind(member, current.get(field), value, (*where, field), (field,))
+        if stored is ABSENT and not bound:
+            self._absent.append(member)
+        else:
+            self._dicts.setdefault(id(member.tensor), _TensorState(member, {})).fields.update(bound)
+
+    def _bind(
+        self, member: Member, current: object, stored: object, where: Path, field: Path
+    ) -> Finish:
+        """`field` is the path within the parameter's state, which may hold lists and dicts."""
+        if type(stored) is RankValues:
+            stored = self._context.for_this_rank(stored, where, learned=True)
+        if current is ABSENT:
+            current = None
+        elif _is_object_with_state(current):
+            return self._context.bind(current, stored, where, loose=True)
+        if isinstance(stored, Array) and (len(field) == 1 or stored.framework == "torch"):
+            return Constant(self._bind_tensor(member, current, stored, where, field))
+        members = trees.children(stored)
+        if not members or type(stored) is Group or not member.is_whole():
+            # Unless select= has pruned it, a stored value replaces any tensors that were here.
+            keeps = type(stored) is Group or not trees.holds(current, table.is_tensor)
+            return self._context.bind(current if keeps else None, stored, where, loose=True)
+        bound = [
+            (k, self._bind(member, lookup(current, k), m, trees.descend(where, k), (*field, k)))
+            for k, m in members
+        ]
+        return partial(_rebuilt, stored, bound)
+
+    def _bind_tensor(
+        self, member: Member, current: object, stored: Array, where: Path, field: Path
+    ) -> object:
+        context, owner = self._context, id(member.tensor)
+        mirrors = stored.shape == member.parameter.shape and field[-1:] != ("step",)
+        if not mirrors and not _may_have(member, field, stored.shape):
+            wanted = f"state for a parameter of shape {member.parameter.shape}"
+            context.misfit(where, stored, wanted)
+            return current
+        # An earlier parameter of a flat tensor may have made it, or a field that is tied to this.
+        tensor = self._targets.get((owner, field))
+        if tensor is not None and not mirrors:
+            return tensor
+        if tensor is None:
+            tensor = self._targets.get((owner, stored))
+        if tensor is None:
+            shape = member.tensor.shape if mirrors else stored.shape
+            if isinstance(current, torch.Tensor) and self._can_fill(current, shape, stored):
+                tensor = current
+            else:
+                tensor = self._new_tensor(member, stored, field, mirrors)
+                context.reads.note_new(table.local_shards(name_of(where), tensor))
+        self._targets[owner, field] = self._targets[owner, stored] = tensor
+        context.bind(member.parameter.view(tensor) if mirrors else tensor, stored, where)
+        return tensor
+
+    def _can_fill(self, current: torch.Tensor, shape: Shape, stored: Array) -> bool:
+        return (
+            current.shape == shape
+            and not current.is_meta
+            and can_cast(stored.dtype, tensors.dtype_of(current))
+            and self._sources.setdefault(id(current), stored) is stored
+        )
+
+    def _new_tensor(
+        self, member: Member, stored: Array, field: Path, mirrors: bool
+    ) -> torch.Tensor:
+        """An empty tensor, sharded and placed as the optimizer would make it."""
+        like = member.tensor
+        device = allocation.home_device(like, self._context.reads.device)
+        if mirrors:
+            fresh = allocation.empty_like(like, stored.dtype, device)
+            if tuple(like.shape) == stored.shape:
+                return fresh
+            if fresh.is_cpu:
+                prefer_huge_pages([(fresh.data_ptr(), fresh.data_ptr() + fresh.nbytes)])
+            return fresh.zero_()  # a flat parameter has padding that no load fills
+        if field[-1:] == ("step",) and not step_is_on_device(self._settings[member.group_index]):
+            device = torch.device("cpu")
+        fresh = allocation.empty(stored.shape, stored.dtype, device)
+        if stored.shape and len(field) == 1 and tensors.is_dtensor(like):
+            from torch.distributed.tensor import DTensor
+
+            return DTensor.from_local(fresh, like.device_mesh, run_check=False)
+        return fresh
+
+    def restore(self) -> None:
+        for member in self._absent:
+            assert member.states is not None
+            member.states.pop(member.tensor, None)
+        dicts = [
+            (member, partial(_rebuilt, {}, list(fields.items())))
+            for member, fields in self._dicts.values()
+        ]
+        for member, finish in dicts + self._others:
+            assert member.states is not None
+            member.states[member.tensor] = finish()
+
+
+def _rebuilt(like: object, bound: list[tuple[Hashable, Finish]]) -> object:
+    return trees.rebuild(like, [(key, finish()) for key, finish in bound])
+
+
+def _is_object_with_state(value: object) -> bool:
+    """Whether it is something like a generator, which has to be restored and not replaced."""
+    return value is not None and not table.is_tensor(value) and table.is_loaded_in_place(value)
+
+
+def _may_have(member: Member, field: Path, shape: Shape) -> bool:
+    """Whether a field of this shape can belong to the parameter. Only torch's own are known."""
+    if not shape or not member.optimizer.is_torchs or len(field) != 1 or field[0] not in MOMENTS:
+        return True
+    whole = member.parameter.shape
+    return len(shape) == len(whole) and all(n in (1, m) for n, m in zip(shape, whole, strict=True))
