@@ -23,6 +23,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import zshard
 from benchmarks.measure import Result, medians, seconds, speeds
 from tests.ranks import context
+from zshard.coordination.calls import Call
+from zshard.coordination.epoch import Turn
 from zshard.coordination.store_coordinator import StoreCoordinator
 from zshard.engine.scheduler import ignore
 from zshard.formats.native.output import Output
@@ -46,22 +48,21 @@ def _generators(rank):
 
 
 def _coordinator(store, rank):
-    return StoreCoordinator(store, MEMBERS, rank, 600, "")
+    return StoreCoordinator(store, MEMBERS, rank, 600, Call(), Turn("epoch", 1))
 
 
 def _plan_with_zshard(state, path):
     """Returns what a save needs in order to start writing, and the time that it took."""
     store, planned = dist.HashStore(), {}
     # On one mesh, every rank sends the same local plan.
-    local_plan = LocalPlanner(capture(state, Selection(), _coordinator(store, 1)), MEMBERS).plan([])
+    local_plan = LocalPlanner(capture(state, Selection(), RANKS), MEMBERS).plan([])
     for coordinator in (_coordinator(store, rank) for rank in MEMBERS[1:]):
         coordinator.gather(local_plan)
-        coordinator._round += 1  # the broadcast between the two gathers
         coordinator.gather(Fingerprints([]))
 
     def plan():
         coordinator = _coordinator(store, 0)
-        tree = capture(state, Selection(), coordinator)
+        tree = capture(state, Selection(), RANKS)
         local = LocalPlanner(tree, MEMBERS)
         manifest = ManifestBuilder(
             world_size=RANKS, packed=True, compression=None, attrs=encode_attrs(None)
@@ -81,9 +82,7 @@ def _write_as_every_rank(output, plan, local, tree):
         for shards in tree["model"].values():
             (piece,) = shards.pieces
             shards.pieces = [piece._replace(box=piece.box.along(0, rank, 1))]
-        own = LocalPlanner(
-            capture({"rng": _generators(rank)}, Selection(), _coordinator(None, rank)), MEMBERS
-        )
+        own = LocalPlanner(capture({"rng": _generators(rank)}, Selection(), RANKS), MEMBERS)
         writer = RankWriter(
             plan, lambda node, own=own: own.find(node) or local.find(node), rank, rank
         )

@@ -1,11 +1,14 @@
 """The errors and the warning that zshard raises."""
 
+from __future__ import annotations
+
 import difflib
 import os
 import sys
 import warnings
 from collections.abc import Iterable
-from types import FrameType
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 
 class ZshardError(Exception):
@@ -54,14 +57,33 @@ class ZshardWarning(UserWarning):
     """zshard did something that the caller may not have meant."""
 
 
+class Caller(NamedTuple):
+    """The line outside zshard that called it, which warnings point at."""
+
+    file: str
+    line: int
+    namespace: dict[str, Any]
+
+    @staticmethod
+    def here() -> Caller:
+        package, frame = os.path.dirname(__file__) + os.sep, sys._getframe()
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+            frame = frame.f_back
+        return Caller(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+
+    def receive_warnings(self) -> None:
+        """For another thread that works on this caller's behalf, in a context of its own."""
+        _caller.set(self)
+
+
+_caller: ContextVar[Caller | None] = ContextVar("zshard_caller", default=None)
+
+
 def warn(message: str) -> None:
-    """Warn, pointing at the first caller outside zshard."""
-    package = os.path.dirname(__file__) + os.sep
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, ZshardWarning, stacklevel=level)
+    file, line, namespace = _caller.get() or Caller.here()
+    module = namespace.get("__name__", "<string>")
+    registry = namespace.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, ZshardWarning, file, line, module, registry)
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -7,8 +7,7 @@ import pytest
 
 from tests.support import assert_same
 from zshard.coordination import messages
-from zshard.coordination.coordinator import Coordinator
-from zshard.coordination.store_coordinator import Failure
+from zshard.coordination.calls import Call, Failure
 from zshard.formats.native.writer import Packed
 from zshard.geometry.box import Box
 from zshard.geometry.layout import Cut, Layout
@@ -37,7 +36,8 @@ ASSIGNMENTS = sent.Assignments(
         sent.GlobalPlan("id", Ticket("t", 0), "/x", True, None, {"forms": [[]]}, ASSIGNMENTS),
         sent.Written([Packed(2**64 - 1, 0, [2, 1], bytes(range(256)))]),
         sent.Committed(),
-        Failure(3, "StorageError", "full\n", "label"),
+        Failure(3, Call("/a/b", "b"), "StorageError", "full\n"),
+        Failure(3, Call(), "", "", Call("/a/c", "c", "/a/b")),
     ],
     ids=lambda message: type(message).__name__,
 )
@@ -69,7 +69,7 @@ def test_a_description_survives_its_encoding(description):
 def test_rank_0_parses_each_distinct_description_once():
     def plan_of(rank):
         state = {"shared": np.ones(3), f"stage{rank}": np.ones(4)}
-        return LocalPlanner(capture(state, Selection(), Coordinator([0])), [0]).plan([])
+        return LocalPlanner(capture(state, Selection()), [0]).plan([])
 
     plans = list(map(plan_of, range(64)))
     with mock.patch.object(descriptions, "decode", wraps=descriptions.decode) as decode:

@@ -17,6 +17,7 @@ import zshard
 from tests.ranks import DIED, run_ranks
 from tests.support import assert_same, bytes_read_by, on_linux, peak_memory_of
 from zshard import MismatchError, PerRank, Sharded, ZshardWarning
+from zshard.coordination import rendezvous
 
 SHAPES = {
     "even": (12, 8),
@@ -251,6 +252,7 @@ def test_per_rank_values_are_untouched_at_another_world_size(path):
 
 
 def save_to_different_paths(rank, folder):
+    rendezvous.GRACE_SECONDS = 1
     for paths in (
         (f"{folder}/a", f"{folder}/b"),
         (f"{folder}/x/c", f"{folder}/y/c"),

@@ -29,12 +29,6 @@ class Coordinator:
         assert message is not None
         return message
 
-    def arrive(self) -> None:
-        """Say that this rank is ready to save."""
-
-    def wait_for_arrivals(self) -> None:
-        """Wait until every rank has said so. Not every rank need call this."""
-
     def heartbeat(self) -> None:
         """Tell the others that this rank makes progress. Raises if one of them has failed."""
 

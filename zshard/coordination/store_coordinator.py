@@ -6,103 +6,131 @@ and can wait for as long as anyone makes progress.
 
 from __future__ import annotations
 
-import hashlib
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
-from zshard import errors
 from zshard.coordination import messages
+from zshard.coordination.calls import Abandoned, Call, Failure, Superseded
 from zshard.coordination.coordinator import Coordinator
-from zshard.coordination.key_value_store import KeyValueStore
+from zshard.coordination.epoch import Turn, current_epoch, end_epoch
+from zshard.coordination.key_value_store import KeyValueStore, Prefixed, in_contact
 from zshard.coordination.messages import M
-from zshard.errors import (
-    RankTimeoutError,
-    StorageError,
-    ZshardError,
-    listing,
-)
+from zshard.errors import RankTimeoutError, ZshardError, listing
+from zshard.storage import cancellation
 
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MB
+# A TCPStore serves about 84,000 requests a second, so each rank asks less often as ranks grow.
+_POLLS_A_SECOND, _HEARTBEATS_A_SECOND = 16_000, 2_000  # by all ranks together
+_POLLS_PER_LOOK = 8  # a look for failures and progress takes three more requests
 _HEARTBEAT_SECONDS = 0.25
 _PARTING_SECONDS = 5.0
 
 
-class Failure(NamedTuple):
-    """The first error of a save, which every other rank then raises too."""
-
-    rank: int  # global
-    kind: str  # the name of a class in zshard.errors
-    message: str
-    label: str  # of the call that failed
-
-
-@contextmanager
-def in_contact() -> Iterator[None]:
-    """Report the loss of the key-value store as the loss of a rank."""
-    try:
-        yield
-    except RuntimeError as error:
-        raise RankTimeoutError(
-            f"lost the process group's store, so the rank that hosts it has died: {error}"
-        ) from error
-
-
 class StoreCoordinator(Coordinator):
+    """One turn. `Rendezvous` chooses it."""
+
     def __init__(
-        self, store: KeyValueStore, members: list[int], rank: int, timeout: float, label: str
+        self,
+        store: KeyValueStore,
+        members: list[int],
+        rank: int,
+        timeout: float,
+        call: Call,
+        turn: Turn,
     ) -> None:
         super().__init__(members)
-        self.rank = rank
-        self._store, self._timeout = store, timeout
-        self._label = hashlib.sha256(label.encode(errors="replace")).hexdigest()
+        self.rank, self.call, self.turn = rank, call, turn
+        self.succeeded = False
+        self.displaced: Call | None = None  # the other ranks' call, if this one superseded it
+        self._group, self._store = store, Prefixed(store, f"{turn.epoch}/{turn.number}/")
+        self._timeout = timeout
         self._round = 0
+        self._entered = False
+        self._sent: list[str] = []
         self._last_heartbeat = time.monotonic()
-        self._used = ["heartbeat", "left", "all left", "arrived", "all arrived"]
+        pace = min(self.size / _HEARTBEATS_A_SECOND, timeout / 4)
+        self._heartbeat_seconds = max(pace, _HEARTBEAT_SECONDS)
 
-    def gather(self, message: M) -> list[M]:
-        self._round += 1
-        keys = [f"{self._round}/{rank}" for rank in range(self.size)]
-        count, complete = f"{self._round}/count", f"{self._round}/complete"
+    def enter(self) -> None:
+        """Take this rank's place in the turn, without waiting. `Superseded` if it has none."""
         with in_contact():
-            self._send(keys[self.rank], message)
-            self._store.add("heartbeat", 1)
-            if self._store.add(count, 1) == self.size:
-                self._store.set(complete, b"1")
-            if self.rank:
-                return []
-            self._wait(complete, lambda: self._absent(keys))
-            self._used += [count, complete]
-            return self._receive(type(message), keys)
+            # The epoch first: a rank that fails says why before it ends the epoch.
+            is_over, failure = self._epoch_is_over(), self._failure()
+            if failure is not None and self.turn.number and failure.dooms(self.call):
+                self._entered = True
+                raise failure.error()
+            if is_over or failure is not None or not self._take_place():
+                raise Superseded("the ranks have to meet again")
+            first = messages.decode(
+                Call, self._store.compare_set("call", "", messages.encode(self.call))
+            )
+            if first.differs_from(self.call):
+                self.displaced = first
+                self._post(Failure(self.members[self.rank], first, "", "", self.call))
+                raise Superseded("the ranks have to meet again")
+            self._entered = True
+            self._count("arrived")
 
-    def broadcast(self, kind: type[M], message: M | None) -> M:
-        gathered = [f"{self._round}/{rank}" for rank in range(self.size)]
-        self._round += 1
-        key = f"{self._round}/broadcast"
-        with in_contact():
-            if self.rank == 0:
-                assert message is not None
-                self._send(key, message)
-                return message
-            self._wait(key, lambda: self._absent(gathered) or [0])
-            return self._receive(kind, [key])[0]
+    def _take_place(self) -> bool:
+        """False if the place was taken before this process was restarted."""
+        key = f"arrived/{self.rank}"
+        if self._store.add(key, 1) > 1 or self._store.check(["all arrived"]):
+            return False
+        self._sent.append(key)
+        return True
 
-    def arrive(self) -> None:
+    def have_arrived(self, seconds: float) -> bool:
+        """Wait until every rank has entered, or none has for so long."""
         with in_contact():
-            self._store.set(f"arrived/{self.rank}", b"1")
-            if self._store.add("arrived", 1) == self.size:
-                self._store.set("all arrived", b"1")
+            return self._poll("all arrived", min(seconds, self._timeout))
 
     def wait_for_arrivals(self) -> None:
         with in_contact():
-            keys = [f"arrived/{rank}" for rank in range(self.size)]
-            self._wait("all arrived", lambda: self._absent(keys))
+            self._wait("all arrived", lambda: self._absent("arrived"))
 
-    def _absent(self, keys: list[str]) -> list[int]:
-        return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+    def confirm(self) -> None:
+        """After all have arrived, wait until each says that it is still there."""
+        with in_contact():
+            self._store.set(key := f"confirmed/{self.rank}", b"1")
+            self._sent.append(key)
+            self._count("confirmed")
+            self._wait("all confirmed", lambda: self._absent("confirmed"))
+
+    def anyone_left(self) -> bool:
+        with in_contact():
+            return self._store.check(["left"])
+
+    def gather(self, message: M) -> list[M]:
+        self._round += 1
+        name = str(self._round)
+        with in_contact():
+            self._send(f"{name}/{self.rank}", message)
+            self._count(name)
+            if self.rank:
+                return []
+            self._wait(f"all {name}", lambda: self._absent(name))
+            return self._receive(type(message), [f"{name}/{rank}" for rank in range(self.size)])
+
+    def broadcast(self, kind: type[M], message: M | None) -> M:
+        name = str(self._round)
+        with in_contact():
+            if self.rank == 0:
+                assert message is not None
+                self._send(f"reply {name}", message)
+                return message
+            self._wait(f"reply {name}", lambda: self._absent(name) or [0])
+            return self._receive(kind, [f"reply {name}"])[0]
+
+    def _count(self, name: str) -> None:
+        self._store.add("heartbeat", 1)
+        if self._store.add(name, 1) == self.size:
+            self._store.set(f"all {name}", b"1")
+
+    def _absent(self, name: str) -> list[int]:
+        return [rank for rank in range(self.size) if not self._store.check([f"{name}/{rank}"])]
 
     def _send(self, key: str, message: tuple[object, ...]) -> None:
         data = zlib.compress(messages.encode(message).encode(), 1)
@@ -110,7 +138,7 @@ class StoreCoordinator(Coordinator):
         for index, part in enumerate(parts[1:], 1):
             self._store.set(f"{key}+{index}", part)
         self._store.set(key, len(parts).to_bytes(4, "little") + parts[0])
-        self._used += [key, *(f"{key}+{index}" for index in range(1, len(parts)))]
+        self._sent += [key, *(f"{key}+{index}" for index in range(1, len(parts)))]
 
     def _receive(self, kind: type[M], keys: list[str]) -> list[M]:
         decoded: dict[bytes, M] = {}
@@ -121,52 +149,69 @@ class StoreCoordinator(Coordinator):
             if data not in decoded:
                 decoded[data] = messages.decode(kind, zlib.decompress(data))
             received.append(decoded[data])
-            self._used += [key, *rest]
         return received
 
     def _wait(self, key: str, absent: Callable[[], list[int]]) -> None:
-        # Poll, since a blocking wait would hold the store's connection against other threads.
-        delay, longest = 0.0002, min(0.002 + self.size / 5000, _HEARTBEAT_SECONDS)
+        if self._poll(key, self._timeout):
+            return
+        # Naming the absent takes a request for each rank, so one rank does it and tells the rest.
+        is_first = self._store.add("timed out", 1) == 1
+        if not is_first and self._poll(key, min(self._timeout, 10 * _PARTING_SECONDS)):
+            return
+        missing = [self.members[rank] for rank in absent()] if is_first else []
+        raise RankTimeoutError(
+            f"the save made no progress for {self._timeout:g} s, waiting for "
+            f"{f'rank {listing(missing)}' if missing else 'another rank'}. Every rank must call "
+            "it; to save from one process alone, pass collective=False, and to wait longer, "
+            "timeout="
+        )
+
+    def _poll(self, key: str, seconds: float) -> bool:
+        """Wait for a key. False if no rank has made progress for so long."""
+        # Not the store's own wait, which would hold its connection against other threads.
+        longest = 0.002 + self.size / _POLLS_A_SECOND
+        delay, heartbeats = max(0.0002, (longest - 0.002) / 2), None
         looked = changed = time.monotonic()
-        heartbeats = None
         while not self._store.check([key]):
-            time.sleep(delay)
+            if not cancellation.pause(delay):
+                raise cancellation.Cancelled
             delay = min(delay * 1.5, longest)
-            if (now := time.monotonic()) - looked < 20 * longest:
+            if (now := time.monotonic()) - looked < _POLLS_PER_LOOK * longest:
                 continue
             looked = now
-            self._raise_any_failure()
+            if (error := self._trouble()) and not self._store.check([key]):
+                raise error
             if heartbeats != (heartbeats := self._store.add("heartbeat", 0)):
                 changed = now
-            elif now - changed > self._timeout:
-                missing = [self.members[rank] for rank in absent()]
-                raise RankTimeoutError(
-                    f"the save made no progress for {self._timeout:g} s, waiting for rank "
-                    f"{listing(missing)}. Every rank must call it; to save from one process "
-                    "alone, pass collective=False, and to wait longer, timeout="
-                )
+            elif now - changed > seconds:
+                return False
+        return True
 
-    def is_for_an_abandoned_save(self) -> bool:
-        """Whether others timed out on a call that this rank never made, and have moved on."""
-        if (failure := self._failure()) is None:
-            return False
-        return failure.kind == RankTimeoutError.__name__ and failure.label != self._label
+    def _epoch_is_over(self) -> bool:
+        return current_epoch(self._group) != self.turn.epoch
 
     def _failure(self) -> Failure | None:
         if not self._store.check(["failure"]):
             return None
         return messages.decode(Failure, self._store.get("failure"))
 
-    def _raise_any_failure(self) -> None:
-        if (failure := self._failure()) is not None:
-            raise getattr(errors, failure.kind)(f"rank {failure.rank} failed: {failure.message}")
+    def _trouble(self) -> ZshardError | None:
+        """The error to raise, if this save can no longer succeed."""
+        is_over, failure = self._epoch_is_over(), self._failure()
+        if failure is None and is_over:
+            return Superseded(
+                f"the save to {self.call.url!r} was not made, since another rank was interrupted, "
+                "was restarted, or has gone on to a later save"
+            )
+        return None if failure is None else failure.error()
 
     def heartbeat(self) -> None:
-        if (now := time.monotonic()) - self._last_heartbeat >= _HEARTBEAT_SECONDS:
+        if (now := time.monotonic()) - self._last_heartbeat >= self._heartbeat_seconds:
             self._last_heartbeat = now
             with in_contact():
                 self._store.add("heartbeat", 1)
-                self._raise_any_failure()
+                if error := self._trouble():
+                    raise error
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -184,32 +229,41 @@ class StoreCoordinator(Coordinator):
         finally:
             done.set()
 
+    def _post(self, failure: Failure) -> None:
+        self._store.compare_set("failure", "", messages.encode(failure))
+
     def fail(self, error: BaseException) -> bool:
-        if isinstance(error, ZshardError):
-            kind, message = type(error), str(error)
-        else:
-            kind = StorageError if isinstance(error, OSError) else ZshardError
-            message = f"{type(error).__name__}: {error}"
         with suppress(RuntimeError):
-            failure = Failure(self.members[self.rank], kind.__name__, message[:10_000], self._label)
-            self._store.compare_set("failure", "", messages.encode(failure))
-            return self._leave(min(_PARTING_SECONDS, self._timeout))
+            if not isinstance(error, Abandoned):  # the others learn that as this rank did
+                self._post(Failure.of(error, self.members[self.rank], self.call))
+            end_epoch(self._group, self.turn.epoch)
+            if self._entered:
+                # Ranks that are still to come should hear an error, but need not hear of these.
+                turned_away = isinstance(error, Abandoned) or not isinstance(error, Exception)
+                ranks = self._store.add("arrived", 0) if turned_away else self.size
+                return self._leave(ranks, min(_PARTING_SECONDS, self._timeout))
         return False
 
     def part(self) -> None:
+        self.succeeded = True
         with suppress(RuntimeError):  # the save has committed, whatever happens now
-            self._store.delete_key(f"arrived/{self.rank}")
-            if self._leave(min(10 * _PARTING_SECONDS, self._timeout)):
-                for key in dict.fromkeys(self._used):
-                    self._store.delete_key(key)
+            if self.rank:  # rank 0 has read all that this rank sent
+                self._delete(self._sent)
+            if self._leave(self.size, min(10 * _PARTING_SECONDS, self._timeout)):
+                counted = ["confirmed", *map(str, range(1, self._round + 1))]
+                shared = ["call", "heartbeat", "timed out", "left", "arrived", *counted]
+                # A meeting's "all arrived" stays, to turn away a rank that is restarted.
+                complete = [*counted, "arrived"] if self.turn.number else counted
+                self._delete([*self._sent, *shared, *(f"all {name}" for name in complete)])
 
-    def _leave(self, patience: float) -> bool:
+    def _delete(self, keys: list[str]) -> None:
+        for key in keys:
+            self._store.delete_key(key)
+
+    def _leave(self, ranks: int, patience: float) -> bool:
         """Rank 0 leaves last: it may host the store, which must not vanish under the others."""
-        if self._store.add("left", 1) == self.size:
-            self._store.set("all left", b"1")
-        deadline = time.monotonic() + patience
-        while self.rank == 0 and time.monotonic() < deadline:
-            if self._store.check(["all left"]):
-                return True
+        left, deadline = self._store.add("left", 1), time.monotonic() + patience
+        while self.rank == 0 and left < ranks and time.monotonic() < deadline:
             time.sleep(0.001)
-        return False
+            left = self._store.add("left", 0)
+        return self.rank == 0 and left >= ranks

@@ -13,7 +13,6 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from zshard.coordination.coordinator import Coordinator
 from zshard.dcp._located import Located
 from zshard.engine.scheduler import ignore
 from zshard.errors import ShardingError, UnsupportedValueError
@@ -172,7 +171,7 @@ def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, object]:
         if isinstance(data, io.BytesIO):
             # The planner pickled this value a moment ago, in this process.
             value = torch.load(io.BytesIO(data.getvalue()), weights_only=False)
-            nodes[fqn] = capture({fqn: value}, Selection(), Coordinator([0]))[fqn]
+            nodes[fqn] = capture({fqn: value}, Selection())[fqn]
             continue
         box, local = _box(item), table.local_shards(fqn, data)
         if local.shape != box.size and (box.volume or data.numel()):

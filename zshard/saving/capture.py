@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from zshard.coordination.coordinator import Coordinator
 from zshard.errors import UnsupportedValueError
 from zshard.handlers import table
 from zshard.handlers.base import TensorHandler
@@ -29,13 +28,18 @@ def shards_in(tree: object) -> Iterator[LocalShards]:
             yield leaf
 
 
-def capture(state: object, selection: Selection, coordinator: Coordinator) -> Any:
+def capture(
+    state: object,
+    selection: Selection,
+    world_size: int = 1,
+    wait_for_ranks: Callable[[], None] = lambda: None,
+) -> Any:
     """Plain values are copied here. Tensors are only referred to."""
     state = as_state(state)
-    capturing = _Capture(state, coordinator)
+    capturing = _Capture(state, world_size, wait_for_ranks)
     expanded = capturing.expand(state, ())
     pruned = selection.prune(expanded)
-    if coordinator.size == 1:
+    if world_size == 1:
         selection.require_matches(selection.unmatched(), expanded)
     return capturing.freeze(pruned, (), False)
 
@@ -47,17 +51,17 @@ class _Capture:
     names to choose from. `freeze` then describes the tensors and encodes the values that remain.
     """
 
-    def __init__(self, state: object, coordinator: Coordinator) -> None:
+    def __init__(self, state: object, world_size: int, wait_for_ranks: Callable[[], None]) -> None:
         self.index = StateIndex(state)
-        self.world_size = coordinator.size
-        self._coordinator = coordinator
+        self.world_size = world_size
+        self._wait_for_ranks = wait_for_ranks
         self._trusted: set[int] = set()
 
     def expand(self, node: object, path: Path) -> object:
         return table.handler_for(node).expand(node, path, self)
 
     def wait_for_ranks(self) -> None:
-        self._coordinator.wait_for_arrivals()
+        self._wait_for_ranks()
 
     def trust_copies(self, tensor_ids: Iterable[int]) -> None:
         self._trusted.update(tensor_ids)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from zshard.coordination.coordinator import Coordinator
 from zshard.engine.progress import Progress, reporting
@@ -21,6 +19,7 @@ from zshard.saving.messages import Committed, Fingerprints, GlobalPlan, ToCompar
 from zshard.saving.rank_writer import RankWriter
 from zshard.spec.builder import ManifestBuilder
 from zshard.spec.values import Json
+from zshard.storage import cancellation
 from zshard.storage.store import Store
 from zshard.tree.selection import Selection, Unmatched
 
@@ -28,49 +27,53 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
-@dataclass
-class Save:
-    """One rank's side of one save. Rank 0 also plans and commits, and its options are used."""
+class Captured(NamedTuple):
+    """What a save takes from its caller."""
 
-    coordinator: Coordinator
     target: Store
     tree: object
-    unmatched: Unmatched  # select= patterns that matched nothing on this rank
+    unmatched: Unmatched  # on this rank
     options: Options
     attrs: Json
     client: Client | None
     progress: Progress
-    around_progress: Callable[[], AbstractContextManager[None]]
     after_commit: Callable[[], None]
-    _output: Output | None = field(default=None, init=False)  # on rank 0, until the commit
+
+
+class Save:
+    """One rank's side of one save. Rank 0 also plans and commits, and its options are used."""
+
+    def __init__(self, coordinator: Coordinator, given: Captured) -> None:
+        self.coordinator, self.given = coordinator, given
+        self._output: Output | None = None  # on rank 0, until the commit
 
     def run(self) -> None:
         try:
-            local = LocalPlanner(self.tree, self.coordinator.members)
+            local = LocalPlanner(self.given.tree, self.coordinator.members)
             self._commit(self._write(self._plan(local), local))
         except BaseException as error:
             stopped = self.coordinator.fail(error)
             if self._output is not None:
-                self._output.abort(writers_stopped=stopped and self.client is None)
+                self._output.abort(writers_stopped=stopped and self.given.client is None)
             raise
         self.coordinator.part()
 
     def _plan(self, local: LocalPlanner) -> GlobalPlan:
         coordinator, plan = self.coordinator, None
-        if planner := agree(coordinator, local, self.unmatched):
+        if planner := agree(coordinator, local, self.given.unmatched):
             with coordinator.busy():
                 manifest = ManifestBuilder[GlobalTensor](
                     world_size=coordinator.size,
-                    packed=self.options.packed,
-                    compression=self.options.compression,
-                    attrs=self.attrs,
+                    packed=self.given.options.packed,
+                    compression=self.given.options.compression,
+                    attrs=self.given.attrs,
                 )
                 assignments = planner.plan(manifest)
                 self._output = Output(
-                    self.target,
+                    self.given.target,
                     manifest,
-                    overwrite=self.options.overwrite,
-                    on_cluster=self.client is not None,
+                    overwrite=self.given.options.overwrite,
+                    on_cluster=self.given.client is not None,
                 )
             plan = global_plan(self._output, assignments)
         plan = coordinator.broadcast(GlobalPlan, plan)
@@ -85,22 +88,22 @@ class Save:
     def _write(self, plan: GlobalPlan, local: LocalPlanner) -> Written:
         rank = self.coordinator.rank
         writer = RankWriter(plan, local.find, rank, self.coordinator.members[rank])
-        with reporting(rank == 0 and self.progress, "save", writer.nbytes) as report:
+        with reporting(rank == 0 and self.given.progress, "save", writer.nbytes) as report:
 
             def advance(nbytes: int) -> None:
                 self.coordinator.heartbeat()
-                with self.around_progress():
-                    report(nbytes)
+                report(nbytes)
 
-            return writer.write(destination_of(plan, self.target), advance, self.client)
+            return writer.write(destination_of(plan, self.given.target), advance, self.given.client)
 
     def _commit(self, written: Written) -> None:
+        cancellation.check()  # a caller that has left may have changed the tensors meanwhile
         replies = self.coordinator.gather(written)
         if self._output is not None:
             with self.coordinator.busy():
                 self._output.commit([pack for reply in replies for pack in reply.packs])
                 self._output = None
-                self.after_commit()
+                self.given.after_commit()
         self.coordinator.broadcast(Committed, Committed())
 
 
@@ -131,6 +134,7 @@ def _fingerprints(coordinator: Coordinator, local: LocalPlanner, wanted: ToCompa
             return ()
         if node.memory not in known:
             known[node.memory] = fingerprint(node)
+            cancellation.check()
             coordinator.heartbeat()
         return known[node.memory]
 

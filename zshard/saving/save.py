@@ -79,6 +79,7 @@ def save_sharded_async(
 
     The state may be changed at once. The future is done when the checkpoint has committed, and
     Python waits for it before exiting. A process runs one save at a time, so a second call first
-    waits for this one, and raises its failure if nobody has taken that from the future.
+    waits for this one, and raises its failure if nobody has taken that from the future. The
+    ranks' first save, and their first after a failure, also waits until every rank has called.
     """
     return saver.save_async(SaveRequest(path, state, Keywords.among(locals())))

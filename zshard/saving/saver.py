@@ -1,4 +1,9 @@
-"""The owner of a process's saves: one at a time, one snapshot, and no failure unseen."""
+"""The owner of a process's saves: one at a time, one snapshot, and no failure unseen.
+
+The caller's thread only captures the state, puts the save in a queue and waits. All else happens
+on a working thread, where no signal handler runs. So an interrupt finds nothing to clean up, and
+a handler's own save just takes its place in the queue.
+"""
 
 from __future__ import annotations
 
@@ -6,153 +11,200 @@ import atexit
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections import deque
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import partial
 
-from zshard.engine.progress import check_progress
-from zshard.engine.scheduler import check_client
+from zshard.coordination.calls import Abandoned
+from zshard.coordination.coordinator import Coordinator
+from zshard.coordination.rendezvous import Rendezvous
 from zshard.errors import UnsupportedValueError
-from zshard.formats.native.output import Options
-from zshard.saving.capture import capture
+from zshard.saving.handoff import start_thread
+from zshard.saving.pending import PendingSave
 from zshard.saving.protocol import Save
-from zshard.saving.ranks import next_coordinator
+from zshard.saving.ranks import Ranks
 from zshard.saving.request import SaveRequest
 from zshard.saving.snapshot import Snapshot
-from zshard.spec.builder import encode_attrs
-from zshard.storage.locate import locate
-from zshard.tree.selection import Selection
+from zshard.storage import cancellation
 
 _log = logging.getLogger("zshard")
-
-
-class SaveFuture(Future[None]):
-    """A background save, which remembers whether anyone has looked at its outcome."""
-
-    def __init__(self, where: str) -> None:
-        super().__init__()
-        self.where = where
-        self.pid = os.getpid()  # a forked child inherits this future, but not its thread
-        self.seen = False
-
-    def result(self, timeout: float | None = None) -> None:
-        self.exception(timeout)
-        return super().result(timeout)
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self.seen = True
-        return error
+_inside_a_save = ContextVar("zshard_inside_a_save", default=False)
+# A future's callbacks may look at its failure, but may also take long, or save again.
+_CALLBACK_SECONDS = 1.0
 
 
 class Saver:
-    """Runs every save of this process. Each waits for the last, whose snapshot it may reuse."""
-
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._thread = threading.local()
-        self._latest: SaveFuture | None = None
         self._snapshot = Snapshot()
-        atexit.register(self._raise_unseen_failure)  # Python prints what it raises
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # a child has none of our threads
+        atexit.register(self.wait)  # Python prints what it raises
+
+    def _reset(self) -> None:
+        self._queue: deque[PendingSave] = deque()  # the first is running, or is about to
+        self._working = threading.Lock()  # its holder also owns the snapshot
+        self._rendezvous: dict[tuple[tuple[int, ...], int], Rendezvous] = {}
+        self._last_in_background: PendingSave | None = None
 
     def save(self, request: SaveRequest) -> None:
-        with self._turn():
-            self._prepare(request, snapshot=False).run()
+        self._call(request, background=False)
 
     def save_async(self, request: SaveRequest) -> Future[None]:
-        with self._turn():
-            save = self._prepare(request, snapshot=True)
-            future = SaveFuture(save.target.where())
-            future.set_running_or_notify_cancel()
-            # Not a daemon, so Python waits for it before it exits.
-            threading.Thread(
-                target=_run, args=(save, future), name="zshard-save", daemon=False
-            ).start()
-            self._latest = future
-            return future
+        return self._call(request, background=True)
 
     def wait(self) -> None:
         """Wait for the background save. Raise its failure, unless someone has seen it."""
-        with self._turn():
-            self._raise_unseen_failure()
+        self.settle()
+        if (last := self._last_in_background) and (error := _unseen_failure(last)):
+            last.future.seen = True
+            raise error
 
     def settle(self) -> None:
         """Wait for the background save, and leave any failure for `wait` or the next save."""
-        self._refuse_to_wait_for_itself()
-        if (future := self._latest) is not None and future.pid == os.getpid():
-            Future.exception(future)  # the base class's method does not mark it as seen
+        _refuse_to_wait_for_itself()
+        if waiting := list(self._queue):
+            self._wake(None)
+            for save in waiting:
+                save.has_ended.wait()
+        if last := self._last_in_background:
+            last.has_published.wait(_CALLBACK_SECONDS)
 
-    def _raise_unseen_failure(self) -> None:
-        self.settle()
-        future, self._latest = self._latest, None
-        if future is None or future.pid != os.getpid() or future.seen:
-            return
-        if error := future.exception():
-            error.add_note(f"This is the failure of the earlier background save to {future.where}.")
-            raise error
-
-    def _prepare(self, request: SaveRequest, *, snapshot: bool) -> Save:
-        """Do the part of a save that needs the caller's thread, and tell every rank if it fails."""
-        path, given = request.path, request.keywords
-        label = str(path) if isinstance(path, str | os.PathLike) else ""
-        coordinator = next_coordinator(label, given.group, given.collective, given.timeout)
+    def _call(self, request: SaveRequest, background: bool) -> Future[None]:
+        _refuse_to_wait_for_itself()
+        given = request.keywords
+        save = PendingSave(Ranks.of(given.group, given.collective, given.timeout), background)
         try:
-            self._raise_unseen_failure()
-            request.check()
-            check_client(given.client)
-            check_progress(given.progress)
-            target = locate(path, given.storage_options)
-            options = Options(given.overwrite, given.compression, given.layout)
-            selection, attrs = Selection(given.select), encode_attrs(given.attrs)
-            coordinator.arrive()
-            tree = capture(request.state, selection, coordinator)
-            if snapshot:
-                self._snapshot.take(tree)
+            save.prepare(request, partial(self._wait_for_ranks, save))
+            self._submit(save)
+            save.may_return.wait()
+        except BaseException:
+            # Python runs no signal handler before this first statement is done.
+            save.cancellation.requested = True
+            self._submit(save)  # so that the other ranks hear of it
+            if save.has_started:  # or else it will see the flag before it does anything
+                save.has_ended.wait()
+            raise
+        save.raise_if_failed()
+        return save.future
+
+    def _wait_for_ranks(self, save: PendingSave) -> None:
+        """For a capture that runs collectives, which would hang on a rank that is absent."""
+        self._submit(save)
+        save.has_joined.wait()
+        save.raise_if_failed()
+
+    def _submit(self, save: PendingSave) -> None:
+        """Submitting a save twice does no harm, since the second time it is skipped."""
+        if not save.has_started:
+            self._queue.append(save)
+            self._wake(save)
+
+    def _wake(self, own: PendingSave | None) -> None:
+        for other in list(self._queue):
+            # A save that this thread is still capturing cannot end before a handler returns.
+            if other is not own and other.thread == threading.get_ident():
+                other.cancellation.requested |= not other.is_prepared.is_set
+        try:
+            start_thread(self._work, "zshard-save")
+        except RuntimeError:  # Python 3.12.0 to 3.12.2 start no threads while exiting
+            if own is not None and not own.is_prepared.is_set:
+                raise
+            self._work()
+
+    def _work(self) -> None:
+        """Run saves until the queue is empty. Each call starts a thread, and any may run it."""
+        while True:
+            with self._working:
+                if not self._queue:
+                    return
+                save = self._queue[0]
+                if is_new := not save.has_started:
+                    save.has_started = True
+                    save.context.run(self._run_to_the_end, save)
+                self._queue.popleft()
+            if is_new and save.in_background:
+                _publish(save)
+
+    def _run_to_the_end(self, save: PendingSave) -> None:
+        _inside_a_save.set(True)
+        save.caller.receive_warnings()
+        try:
+            self._run(save)
+        except cancellation.Cancelled:
+            save.error = Abandoned(f"the save to {save.call.url!r} was interrupted")
+            save.future.seen = True  # the caller has the interrupt itself
+        except BaseException as error:
+            save.error = error
+        save.captured = None
+        for latch in (save.has_joined, save.may_return, save.has_ended):
+            latch.set()
+
+    def _run(self, save: PendingSave) -> None:
+        coordinator = self._join(save, self._take_failure() or save.refusal)
+        try:
+            save.has_joined.set()
+            while not save.is_prepared.wait(0.05):
+                cancellation.check()
+            if save.captured is None:
+                raise save.refusal or cancellation.Cancelled
+            if save.background:
+                self._snapshot.take(save.captured.tree)
+                save.in_background, self._last_in_background = True, save
+                save.may_return.set()
         except BaseException as error:
             coordinator.fail(error)
             raise
-        return Save(
-            coordinator=coordinator,
-            target=target,
-            tree=tree,
-            unmatched=selection.unmatched(),
-            options=options,
-            attrs=attrs,
-            client=given.client,
-            progress=given.progress,
-            around_progress=self._in_progress_function,
-            after_commit=request.after_commit,
+        Save(coordinator, save.captured).run()
+
+    def _take_failure(self) -> Exception | None:
+        """The last background save's failure, if the next save should raise it."""
+        if (last := self._last_in_background) is None or cancellation.is_requested():
+            return None
+        last.has_published.wait(_CALLBACK_SECONDS)
+        error, self._last_in_background = _unseen_failure(last), None
+        # A save that gave way to a later one must not also stop that one. It has been logged.
+        return error if isinstance(error, Exception) and not isinstance(error, Abandoned) else None
+
+    def _join(self, save: PendingSave, error: Exception | None) -> Coordinator:
+        members, rank, timeout = save.ranks
+        if len(members) == 1:
+            cancellation.check()
+            if error is not None:
+                raise error
+            return Coordinator(list(members))
+        if (members, rank) not in self._rendezvous:
+            self._rendezvous[members, rank] = Rendezvous(list(members), rank)
+        wait = not (save.background and save.is_prepared.is_set)
+        return self._rendezvous[members, rank].join(
+            save.ranks.key_value_store(), save.call, timeout, wait=wait, error=error
         )
 
-    def _turn(self) -> AbstractContextManager[object]:
-        """Held from waiting for one save until the next has begun."""
-        self._refuse_to_wait_for_itself()
-        return self._lock
 
-    @contextmanager
-    def _in_progress_function(self) -> Iterator[None]:
-        self._thread.in_progress_function = True
-        try:
-            yield
-        finally:
-            self._thread.in_progress_function = False
-
-    def _refuse_to_wait_for_itself(self) -> None:
-        if getattr(self._thread, "in_progress_function", False):
-            raise UnsupportedValueError(
-                "a save's progress= function cannot save, or load or wait through a manager, "
-                "since those wait for the save that is calling it"
-            )
+def _unseen_failure(save: PendingSave) -> BaseException | None:
+    if save.error is None or save.future.seen:
+        return None
+    save.error.add_note(f"This is the failure of the earlier background save to {save.call.url!r}.")
+    return save.error
 
 
-def _run(save: Save, future: SaveFuture) -> None:
+def _publish(save: PendingSave) -> None:
     try:
-        save.run()
-    except BaseException as error:
-        _log.error("the background save to %s failed: %s", future.where, error)
-        future.set_exception(error)
-    else:
-        future.set_result(None)
+        if save.error is None:
+            save.future.set_result(None)
+        else:
+            _log.error("the background save to %r failed: %s", save.call.url, save.error)
+            save.future.set_exception(save.error)
+    finally:
+        save.has_published.set()
+
+
+def _refuse_to_wait_for_itself() -> None:
+    if _inside_a_save.get():
+        raise UnsupportedValueError(
+            "a save's progress= function cannot save, or load or wait through a manager, "
+            "since those wait for the save that is calling it"
+        )
 
 
 # One for the process, since ranks pair their saves by the order of the calls.

@@ -13,12 +13,12 @@ class Cancelled(BaseException):
 
 
 class Cancellation:
-    """A flag for all that runs in its `context`. Cancelling an enclosing one cancels it too."""
+    """A flag for all that runs in its `context`. If `nested`, it also follows the caller's."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, nested: bool = True) -> None:
         # A plain attribute, since a signal handler can interrupt any function that would set it.
         self.requested = False
-        self._outer = _current.get()
+        self._outer = _current.get() if nested else None
 
     def context(self) -> Context:
         """A copy of the caller's context variables, for one thread to `run` its work in."""

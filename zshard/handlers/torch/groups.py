@@ -27,4 +27,16 @@ def members(group: object) -> list[int]:
 
 def key_value_store(prefix: str) -> compat.Store:
     """The store that the ranks met through. It works whatever the backend, and runs on no GPU."""
-    return dist.PrefixStore(prefix, compat.default_store())  # type: ignore[attr-defined]
+    store: compat.Store = dist.PrefixStore(prefix, compat.default_store())  # type: ignore[attr-defined]
+    try:
+        store.check(["epoch"])
+    except RuntimeError as error:
+        if "pure virtual" not in str(error):
+            raise
+        raise UnsupportedValueError(
+            "a save's ranks meet through the process group's key-value store, and this group has "
+            "none, as with the MPI backend. Give init_process_group the 'gloo' or 'nccl' backend, "
+            "with MPI's rank and size; or, if one process holds the whole state, save from it "
+            "with collective=False"
+        ) from None
+    return store

@@ -1,0 +1,97 @@
+"""Telling one call to save from another, and the ways in which a call can fail."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from zshard import errors
+from zshard.errors import MismatchError, RankTimeoutError, StorageError, ZshardError
+
+
+class Call(NamedTuple):
+    """What a rank was asked to save to.
+
+    Ranks may reach one folder through different mounts, so URLs that differ do not always prove
+    that calls do. The commit's ticket later settles what these methods leave open.
+    """
+
+    url: str = ""  # empty if the call's path was invalid
+    name: str = ""  # the URL's last level; empty where another rank may know it by another
+    previous_url: str = ""  # of this rank's last save that succeeded
+
+    def is_same(self, other: Call) -> bool:
+        return self.url == other.url or not (self.url and other.url)
+
+    def differs_from(self, other: Call) -> bool:
+        if self.name and other.name and self.name != other.name:
+            return True
+        # Ranks that spelled the last path alike mean different steps by run/2/x and run/3/x.
+        spell_alike = bool(self.previous_url) and self.previous_url == other.previous_url
+        return spell_alike and (_is_later(self.url, other.url) or _is_later(other.url, self.url))
+
+    def follows(self, other: Call) -> bool:
+        """Whether this call is for a later step."""
+        if self.name != other.name:
+            return _is_later(self.name, other.name)
+        return _is_later(self.url, other.url)
+
+
+def _is_later(first: str, second: str) -> bool:
+    """Whether two texts differ only in their numbers, and those of the first are higher."""
+    ours, theirs = re.split(r"(\d+)", first), re.split(r"(\d+)", second)
+    return ours[::2] == theirs[::2] and [*map(int, ours[1::2])] > [*map(int, theirs[1::2])]
+
+
+class Abandoned(MismatchError):
+    """Nothing is wrong with the save, but another rank has turned away from it."""
+
+
+class Superseded(Abandoned):
+    """Another rank has begun a different save, `by`, or an unknown one."""
+
+    def __init__(self, message: str, by: Call | None = None) -> None:
+        super().__init__(message)
+        self.by = by
+
+
+def different_paths(ours: Call, theirs: Call) -> str:
+    return (
+        f"the save to {ours.url!r} was not made, since another rank was saving to {theirs.url!r}; "
+        "every rank must save to one path, and make the same saves in the same order"
+    )
+
+
+class Failure(NamedTuple):
+    """The first error of a save, which every other rank then raises too."""
+
+    rank: int  # global
+    call: Call
+    kind: str  # the name of a class in zshard.errors, or "" for an interrupt
+    message: str
+    superseded_by: Call | None = None
+
+    @staticmethod
+    def of(error: BaseException, rank: int, call: Call) -> Failure:
+        if not isinstance(error, Exception):
+            return Failure(rank, call, "", "it was interrupted")
+        if isinstance(error, ZshardError):
+            kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
+            return Failure(rank, call, kind.__name__, str(error)[:10_000])
+        kind = StorageError if isinstance(error, OSError) else ZshardError
+        return Failure(rank, call, kind.__name__, f"{type(error).__name__}: {error}"[:10_000])
+
+    def error(self) -> ZshardError:
+        if self.superseded_by is not None:
+            return Superseded(different_paths(self.call, self.superseded_by), self.superseded_by)
+        kind: type[ZshardError] = getattr(errors, self.kind) if self.kind else Abandoned
+        return kind(f"rank {self.rank} failed: {self.message}")
+
+    def dooms(self, call: Call) -> bool:
+        """Whether a rank that arrives only now, with this call, should raise it too.
+
+        After a time-out or an interrupt, the others may well be about to try again.
+        """
+        if self.superseded_by is not None:
+            return call.url == self.call.url
+        return self.kind not in ("", RankTimeoutError.__name__) and call.is_same(self.call)

@@ -1,0 +1,96 @@
+"""One call to save, as the caller's thread and the thread that does the work share it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from zshard.coordination.calls import Call
+from zshard.engine.progress import check_progress
+from zshard.engine.scheduler import check_client
+from zshard.errors import Caller
+from zshard.formats.native.output import Options
+from zshard.saving.capture import capture
+from zshard.saving.handoff import Latch
+from zshard.saving.protocol import Captured
+from zshard.saving.ranks import Ranks
+from zshard.saving.request import SaveRequest
+from zshard.spec.builder import encode_attrs
+from zshard.storage.cancellation import Cancellation
+from zshard.storage.locate import locate
+from zshard.tree.selection import Selection
+
+
+class SaveFuture(Future[None]):
+    """A background save, which remembers whether anyone has looked at its outcome."""
+
+    seen = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+
+class PendingSave:
+    def __init__(self, ranks: Ranks, background: bool) -> None:
+        self.ranks, self.background = ranks, background
+        self.thread, self.caller = threading.get_ident(), Caller.here()
+        # A background save outlives whatever work its caller is part of.
+        self.cancellation = Cancellation(nested=False)
+        self.context = self.cancellation.context()
+        self.future = SaveFuture()
+        self.future.set_running_or_notify_cancel()
+
+        # Written by the caller's thread.
+        self.call = Call()
+        self.captured: Captured | None = None
+        self.refusal: Exception | None = None  # why there is nothing captured
+        self.is_prepared = Latch()
+
+        # Written by the working thread.
+        self.has_started = False
+        self.has_joined = Latch()  # or has failed to
+        self.may_return = Latch()
+        self.has_ended = Latch()
+        self.has_published = Latch()  # its future is done, and has called its callbacks
+        self.in_background = False  # the caller has been let go
+        self.error: BaseException | None = None
+
+    def prepare(self, request: SaveRequest, wait_for_ranks: Callable[[], None]) -> None:
+        """Do the part that needs the caller's thread. It holds nothing that must be released."""
+        given = request.keywords
+        try:
+            request.check()
+            target = locate(request.path, given.storage_options)
+            # Another node may have mounted the same folder under another name.
+            name = "" if os.path.ismount(target.url) else target.url.rpartition("/")[2]
+            self.call = Call(target.url, name)
+            check_client(given.client)
+            check_progress(given.progress)
+            options = Options(given.overwrite, given.compression, given.layout)
+            selection, attrs = Selection(given.select), encode_attrs(given.attrs)
+            tree = capture(request.state, selection, len(self.ranks.members), wait_for_ranks)
+            self.captured = Captured(
+                target=target,
+                tree=tree,
+                unmatched=selection.unmatched(),
+                options=options,
+                attrs=attrs,
+                client=given.client,
+                progress=given.progress,
+                after_commit=request.after_commit,
+            )
+        except Exception as error:
+            self.refusal = error
+        self.is_prepared.set()
+
+    def raise_if_failed(self) -> None:
+        if self.error is not None and not self.in_background:
+            raise self.error
