@@ -56,7 +56,7 @@ def _save(peer, path, rows, condition, training):
     return figures
 
 
-def blocked(path, rows, options, *usual_rounds, conditions=("kept",), training=False):
+def blocked(path, rows, options, *usual_rounds, conditions=("kept",), training=False, seconds=None):
     ours = {version.label: zshard_peer(version) for version in options.versions}
     peers = ours | {"DCP": PEERS["DCP"]}
     counts = options.rounds_for(ours, ["DCP"], *usual_rounds)
@@ -65,7 +65,7 @@ def blocked(path, rows, options, *usual_rounds, conditions=("kept",), training=F
         time_load(rows, partial(peers[key].load, path, rows))
     for condition in conditions:
         turns = {key: partial(_save, peers[key], path, rows, condition, training) for key in counts}
-        rounds = in_turn(turns, counts)
+        rounds = in_turn(turns, counts, seconds)
         times = {key: [turn["blocked"] for turn in each] for key, each in rounds.items()}
         what = f"{rows.name}: async save, time blocked, freed memory {condition}"
         yield medians(what, times)

@@ -53,17 +53,30 @@ def seconds(function, *, fresh=_PLENTY):
     return time.perf_counter() - start
 
 
-def in_turn(contenders, rounds):
+def in_turn(contenders, rounds, seconds=None):
     """Each function's results, for a number of rounds, or for each name's own number.
 
     They are called in turn, and backwards in every other round, so that noise falls on all alike.
+    With `seconds`, rounds that would end later are dropped: those of the peers, who have fewer
+    than the most, first.
     """
     counts = rounds if isinstance(rounds, dict) else dict.fromkeys(contenders, rounds)
-    samples = {name: [] for name in counts}
-    for number in range(max(counts.values())):
-        for name in reversed(counts) if number % 2 else counts:
-            if number < counts[name]:
-                samples[name].append(contenders[name]())
+    samples, took, most = {name: [] for name in counts}, {}, max(counts.values())
+    start = time.perf_counter()
+    for number in range(most):
+        names = [name for name in counts if len(samples[name]) == number < counts[name]]
+        if seconds and number:
+            ours = [name for name in names if counts[name] == most]
+            left = seconds - (time.perf_counter() - start)
+            for_ours, for_all = (sum(took[name] for name in each) for each in (ours, names))
+            has_room = for_all + for_ours * (most - number - 1) <= left
+            chosen = [names if has_room else ours if for_ours <= left else []]
+            dist.broadcast_object_list(chosen)  # the ranks' clocks differ
+            (names,) = chosen
+        for name in reversed(names) if number % 2 else names:
+            began = time.perf_counter()
+            samples[name].append(contenders[name]())
+            took[name] = time.perf_counter() - began
     return samples
 
 
@@ -86,7 +99,7 @@ def medians(what, times):
 def ratio(numerators, denominators):
     """The median ratio in the rounds that both ran, and the same with its range as text."""
     each = [a / b for a, b in zip(numerators, denominators, strict=False)]
-    return median(each), f"{median(each):.2f}× ({min(each):.2f} to {max(each):.2f})"
+    return median(each), f"{median(each):.2f}× ({min(each):.2f} to {max(each):.2f}, n={len(each)})"
 
 
 def speeds(what, times, targets, ours="zshard"):

@@ -24,6 +24,8 @@ _TARGETS = {
 }
 _QUICK_PEERS = {name: PEERS[name] for name in ("DCP", "safetensors", "floor")}
 _QUICK_ROUNDS, _QUICK_ASYNC_ROUNDS, _QUICK_PEER_ROUNDS = 7, 5, 3
+# For each workload. A slow disk gets fewer rounds, so that the whole run stays under ten minutes.
+_QUICK_SECONDS, _QUICK_ASYNC_SECONDS = 190, 35
 
 
 def _turn(peer, path, rows, cached):
@@ -32,7 +34,7 @@ def _turn(peer, path, rows, cached):
     return times | {key: time_cached_load(peer, path, into) for key, into in cached.items()}
 
 
-def _compare(path, rows, options, measurements, peers, *usual_rounds):
+def _compare(path, rows, options, measurements, peers, *usual_rounds, seconds=None):
     if not (chosen := [key for key in measurements if key in options.measurements]):
         return
     cached = {"cached": rows} if "cached" in chosen else {}
@@ -41,7 +43,7 @@ def _compare(path, rows, options, measurements, peers, *usual_rounds):
     ours = zshards(options.versions)
     turns = {key: partial(_turn, peer, path, rows, cached) for key, peer in (ours | peers).items()}
     gc.freeze()  # or the collection before each timing would scan all of torch
-    rounds = in_turn(turns, options.rounds_for(ours, peers, *usual_rounds))
+    rounds = in_turn(turns, options.rounds_for(ours, peers, *usual_rounds), seconds)
     for measurement in chosen:
         times = {key: [turn[measurement] for turn in each] for key, each in rounds.items()}
         if settings := [times.pop(key) for key in DCP_SETTINGS if key in times]:
@@ -56,9 +58,20 @@ def _compare(path, rows, options, measurements, peers, *usual_rounds):
 def _quick(folder, name, options):
     path, rows = f"{folder}/saved", Workload(name, 0, filled=True)
     usual_rounds = _QUICK_ROUNDS, _QUICK_PEER_ROUNDS
-    yield from _compare(path, rows, options, [*LOADS, "save"], _QUICK_PEERS, *usual_rounds)
+    seconds = None if options.rounds else _QUICK_SECONDS
+    measurements = [*LOADS, "save"]
+    yield from _compare(
+        path, rows, options, measurements, _QUICK_PEERS, *usual_rounds, seconds=seconds
+    )
     if "blocked" in options.measurements:
-        yield from async_saves.blocked(path, rows, options, _QUICK_ASYNC_ROUNDS, _QUICK_PEER_ROUNDS)
+        yield from async_saves.blocked(
+            path,
+            rows,
+            options,
+            _QUICK_ASYNC_ROUNDS,
+            _QUICK_PEER_ROUNDS,
+            seconds=seconds and _QUICK_ASYNC_SECONDS,
+        )
 
 
 def _with_every_peer(folder, name, options, *plan):
