@@ -16,7 +16,10 @@ from zshard.storage.cancellation import Cancellation
 
 T = TypeVar("T")
 
-THREAD_NAME = "zshard-io"
+
+def is_own_thread() -> bool:
+    """Whether zshard started this thread, so that its settings are not the caller's."""
+    return threading.current_thread().name.startswith("zshard-")
 
 
 class Pool:
@@ -36,7 +39,7 @@ class Pool:
         with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no threads while exiting
             for _ in range(size):
                 work = partial(self._cancellation.context().run, self._work)
-                thread = threading.Thread(target=work, name=THREAD_NAME, daemon=True)
+                thread = threading.Thread(target=work, name="zshard-io", daemon=True)
                 thread.start()
                 self._threads.append(thread)
         self.size = len(self._threads)

@@ -6,7 +6,6 @@ On the CPU, torch's streams and events do nothing, so the same code runs there.
 from __future__ import annotations
 
 import queue
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
@@ -14,7 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from zshard.engine.buffers import OVERLAPPING, Fill
-from zshard.engine.pool import THREAD_NAME
+from zshard.engine.pool import is_own_thread
 from zshard.engine.scratch import WINDOW, NDArray, scratch_array
 from zshard.engine.shared_memory import overlaps_itself
 from zshard.geometry.box import Box
@@ -68,7 +67,7 @@ class Ring:
     @contextmanager
     def on_side_stream(self) -> Iterator[None]:
         # A new thread starts on device 0, where every rank would otherwise open a context.
-        if self._is_async and threading.current_thread().name == THREAD_NAME:
+        if self._is_async and is_own_thread():
             self._backend.set_device(self._device)
         with self._backend.stream(self.stream), torch.inference_mode():
             yield
