@@ -33,7 +33,7 @@ from zshard.loading.load import load_sharded
 from zshard.runs.manager import CheckpointManager
 from zshard.saving.save import save_sharded, save_sharded_async
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Checkpoint",

@@ -39,7 +39,7 @@ def save_on_nfs(rank, roots, in_place, seconds, close_to_open):
     if rank == 1:
         assert not os.path.exists(f"{roots[1]}/project")
         stale_answers = cache.stale_answers
-    runs.save(1, {"w": zshard.Sharded((2,), {rank: np.full(1, rank + 5)})})
+    runs.save(1, {"w": zshard.Sharded((2,), {rank: np.full(1, rank + 5)})}, timeout=1.5)
     if close_to_open:
         assert_same(zshard.load_sharded(runs.path(1)), {"w": np.array([5, 6])})
     return stale_answers

@@ -111,7 +111,8 @@ def test_a_store_that_throttles_from_the_first_request_is_waited_for(far, switch
 
 
 def save_halves(rank, places):
-    places[rank].save({"w": zshard.Sharded((2, 3), {(rank, 0): noise((1, 3))})})
+    """The timeout is shorter than the outage, which a rank that keeps trying must outlive."""
+    places[rank].save({"w": zshard.Sharded((2, 3), {(rank, 0): noise((1, 3))})}, timeout=2)
 
 
 def test_a_rank_waits_out_an_outage_at_its_first_request(s3, s3_port):

@@ -19,7 +19,7 @@ from zshard.saving.messages import Committed, Fingerprints, GlobalPlan, ToCompar
 from zshard.saving.rank_writer import RankWriter
 from zshard.spec.builder import ManifestBuilder
 from zshard.spec.values import Json
-from zshard.storage import cancellation
+from zshard.storage import cancellation, waiting
 from zshard.storage.store import Store
 from zshard.tree.selection import Selection, Unmatched
 
@@ -94,7 +94,10 @@ class Save:
                 self.coordinator.heartbeat()
                 report(nbytes)
 
-            return writer.write(destination_of(plan, self.given.target), advance, self.given.client)
+            # A rank that waits for its storage is alive, so the others must not time out on it.
+            with waiting.reporting_to(self.coordinator.heartbeat):
+                destination = destination_of(plan, self.given.target)
+                return writer.write(destination, advance, self.given.client)
 
     def _commit(self, written: Written) -> None:
         cancellation.check()  # a caller that has left may have changed the tensors meanwhile

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from zshard.coordination.key_value_store import KeyValueStore, in_contact
 from zshard.errors import UnsupportedValueError
@@ -33,4 +33,5 @@ class Ranks(NamedTuple):
 
         digest = hashlib.sha256(repr(self.members).encode()).hexdigest()[:16]
         with in_contact():
-            return groups.key_value_store(f"zshard/{digest}")
+            # torch's annotations promise less than its stores do.
+            return cast(KeyValueStore, groups.key_value_store(f"zshard/{digest}"))
