@@ -178,4 +178,13 @@ def test_a_scheduler_loads_as_in_torch(tmp_path, name, lr):
     train(saved := make(0), 3)
     if callable(saved["sched"].state_dict().get("anneal_func")):
         pytest.skip("this torch's SWALR has a function in its state, which only pickle can save")
+    group = saved["optim"].param_groups[0]
+    if isinstance(group["lr"], torch.Tensor) and group["lr"] is group.get("initial_lr"):
+        # An old SequentialLR makes the two one tensor. load_state_dict parts that from the
+        # scheduler's, and so strays from the run that it resumes.
+        zshard.save_sharded(tmp_path / "checkpoint", saved)
+        train(target := zshard.load_sharded(tmp_path / "checkpoint", make()), 3)
+        train(saved, 3)
+        assert_same(state_dicts(target), state_dicts(saved))
+        return
     assert_loads_as_in_torch(tmp_path, saved, make)
