@@ -130,3 +130,15 @@ def test_the_reader_refuses_to_merge_groups_that_differ(path):
     state = {"model": model, "optim": torch.optim.AdamW(model.parameters()), "step": 0}
     with pytest.raises(dcp.CheckpointException, match="saved with different 'weight_decay'"):
         dcp.load(as_dcp(state), storage_reader=zshard.dcp.Reader(path))
+
+
+def test_a_quantized_weight_is_not_widened_without_its_scale(path):
+    weight, scale = torch.tensor([[1, -2], [3, 4]], dtype=torch.int8), torch.full((1, 1), 0.5)
+    zshard.save_sharded(path, {"up": {"weight": weight, "weight_scale": scale}})
+    target = {"up": {"weight": torch.zeros(2, 2)}}
+    with pytest.raises(dcp.CheckpointException, match="weight_scale.*dequantize"):
+        dcp.load(target, storage_reader=zshard.dcp.Reader(path))
+    assert not target["up"]["weight"].any()
+    target["up"]["weight_scale"] = torch.zeros(1, 1)
+    dcp.load(target, storage_reader=zshard.dcp.Reader(path))
+    assert_same(target, {"up": {"weight": weight.float(), "weight_scale": scale}})

@@ -26,6 +26,7 @@ from zshard.engine.views import ShardView
 from zshard.errors import MismatchError
 from zshard.formats.contents import for_rank, warn_of_borrowing
 from zshard.formats.detect import open_contents
+from zshard.formats.roles import Roles
 from zshard.geometry.box import Box
 from zshard.geometry.layout import Shard, ShardPiece
 from zshard.handlers.process_group import process_place
@@ -45,12 +46,15 @@ class Reader(Located, StorageReader):
         super().__init__(path, storage_options)
         self._leaves: dict[str, object] = {}
         self._borrowed: list[str] = []
+        self._roles = Roles({}, {}, [])
 
     def read_metadata(self) -> Metadata:
         contents, (members, rank) = open_contents(self._store), process_place(None)
         self._borrowed = []
         own = rank if len(members) == contents.world_size else None
-        flat = list(_flatten(for_rank(contents.view(Selection()), own, self._borrowed), ()))
+        stored = contents.view(Selection())
+        self._roles = Roles(contents.tree, stored, [] if own is None else [own])
+        flat = list(_flatten(for_rank(stored, own, self._borrowed), ()))
         self._leaves = {".".join(map(str, path)): leaf for path, leaf in flat}
         if len(self._leaves) < len(flat):
             raise MismatchError(
@@ -100,8 +104,8 @@ class Reader(Located, StorageReader):
                 tensor = planner.resolve_tensor(item)
                 _fill(reads, fqn, leaf if box.size == leaf.shape else part, tensor)
                 resolved.append((item, tensor))
-        if conflicts := reads.conflicts():
-            raise MismatchError(conflicts[0])
+        if misfits := reads.conflicts() or reads.lost_scales(self._roles):
+            raise MismatchError(misfits[0])
         reads.run()
         for item, tensor in resolved:
             planner.commit_tensor(item, tensor)
