@@ -213,7 +213,8 @@ def save_and_load_own(rank, path, layout):
 def test_unmarked_values_that_differ_are_all_kept(path, layout):
     run_ranks(2, save_and_load_own, path, layout)
     with pytest.warns(ZshardWarning, match="lowest rank's"):
-        assert_same(zshard.load_sharded(path, own_state(5)), own_state(0))
+        loaded = zshard.load_sharded(path, own_state(5))
+    assert_same(loaded, own_state(0) | {"seen": {"file0": 1, "file1": 1}})
     layer = torch.nn.Module()
     layer.rng = torch.nn.Parameter(own_state(0)["rng"], requires_grad=False)
     with pytest.raises(MismatchError, match="'rng' differed between the 2 ranks.*zshard.Sharded"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from zshard.formats.contents import RankValues
 from zshard.handlers import table
 from zshard.handlers.base import Handler
 from zshard.handlers.context import LoadContext, SaveContext
@@ -20,7 +19,6 @@ _CONTAINERS = trees.DICTS | trees.SEQUENCES
 
 class ContainerHandler(Handler[Container]):
     loads_in_place = False  # whether it is depends on its members
-    sees_all_ranks = True
 
     def accepts(self, value: object) -> bool:
         return type(value) in _CONTAINERS  # a subclass may have more than its members
@@ -34,8 +32,6 @@ class ContainerHandler(Handler[Container]):
     def bind(
         self, target: Container, stored: object, path: Path, context: LoadContext, loose: bool
     ) -> Finish:
-        if type(stored) is RankValues:
-            stored = _for_this_rank(target, stored, path, context)
         has_targets = trees.holds(target, table.is_loaded_in_place)
         if path:
             says_what_is_wanted = is_dict(target) and has_targets
@@ -55,19 +51,6 @@ class ContainerHandler(Handler[Container]):
 
     def has_members(self, value: Container) -> bool:
         return bool(trees.children(value))
-
-
-def _for_this_rank(
-    target: Container, stored: RankValues, path: Path, context: LoadContext
-) -> object:
-    """A dict of the state itself takes the ranks' union only if it is empty or shares a key."""
-    value = context.for_this_rank(stored, path)
-    if context.saved_rank in stored or context.inside_object:
-        return value
-    if is_dict(target) and is_dict(value) and target and target.keys().isdisjoint(value):
-        context.problems.borrowed.append(name_of(path))
-        return stored.lowest
-    return value
 
 
 def _members(container: Container) -> Dict:
