@@ -16,6 +16,7 @@ import zshard
 from tests import services
 from tests.ranks import run_ranks
 from tests.support import ROOT
+from zshard.coordination import store_coordinator
 from zshard.handlers.torch import compat
 
 
@@ -48,11 +49,16 @@ def test_a_step_that_one_rank_skips_is_the_only_one_lost(tmp_path, skipper, patt
 
 
 def save_alone_once(rank, path, warm):
+    store_coordinator._LATECOMER_SECONDS = 2
     if warm:
         zshard.save_sharded(path, half(rank, 0))
     if rank == 0:
         with pytest.raises(zshard.RankTimeoutError):
             zshard.save_sharded(path, half(rank, 0), overwrite=True, timeout=0.2)
+    if warm:  # rank 1 takes this for the save that it missed, and rank 0 soon stops waiting
+        dist.barrier()
+        with pytest.raises(zshard.RankTimeoutError, match=["took it for", "rank 0 failed"][rank]):
+            zshard.save_sharded(path, half(rank, 9), overwrite=True)
     for step in (1, 2, 3):
         dist.barrier()
         zshard.save_sharded_async(path, half(rank, step), overwrite=True).result()
@@ -62,6 +68,23 @@ def save_alone_once(rank, path, warm):
 @pytest.mark.parametrize("warm", [False, True])
 def test_saves_to_one_path_hold_one_step_after_a_rank_has_called_alone(path, warm):
     run_ranks(2, save_alone_once, path, warm)
+
+
+def come_late(rank, path):
+    """No collective keeps the ranks in the same step, so only their counts of calls can."""
+    zshard.save_sharded(path, half(rank, 1))
+    gave_up = path.with_name("gave up")
+    while rank == 1 and not gave_up.exists():
+        time.sleep(0.01)
+    with pytest.raises(zshard.RankTimeoutError):
+        zshard.save_sharded(path, half(rank, 2), overwrite=True, timeout=60 if rank else 0.2)
+    gave_up.touch()
+    zshard.save_sharded(path, half(rank, 3), overwrite=True)
+
+
+def test_a_rank_that_comes_after_a_time_out_does_not_join_the_next_step(path):
+    run_ranks(2, come_late, path)
+    assert values_at(path) == [3, 3]
 
 
 def save_in_an_emergency(rank, folder, warm, name):
@@ -104,7 +127,7 @@ def fail_unseen_on_one_rank(rank, folder):
     future = runs.save_async(1, {})
     if rank == 0:
         future.exception()
-    with pytest.raises(zshard.CheckpointExistsError):
+    with pytest.raises(zshard.CheckpointExistsError, match="earlier background save"):
         runs.save_async(2, {})
     for step in (3, 4):
         runs.save_async(step, {})

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -260,3 +261,14 @@ def test_a_warning_from_the_working_thread_points_at_the_caller(path):
     with warnings.catch_warnings(record=True, action="always") as caught:
         runs.save_async(1, {}).result()
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_background_save_from_the_last_exit_handler_is_finished(path):
+    program = """
+import atexit, sys
+atexit.register(lambda: zshard.save_sharded_async(sys.argv[1], {"a": numpy.ones(1 << 20)}))
+import numpy, zshard
+zshard.save_sharded(sys.argv[1] + "-first", {"a": numpy.ones(1)})
+"""
+    subprocess.run([sys.executable, "-c", program, path], check=True)
+    assert zshard.load_sharded(path)["a"].sum() == 1 << 20

@@ -19,11 +19,10 @@ class Call(NamedTuple):
     url: str = ""  # empty if the call's path was invalid
     name: str = ""  # the URL's last level; empty where another rank may know it by another
     previous_url: str = ""  # of this rank's last save that succeeded
-
-    def is_same(self, other: Call) -> bool:
-        return self.url == other.url or not (self.url and other.url)
+    in_lockstep: bool = False  # its caller waits for all ranks, and did so in that save too
 
     def differs_from(self, other: Call) -> bool:
+        """Whether the two are certain to be different saves."""
         if self.name and other.name and self.name != other.name:
             return True
         # Ranks that spelled the last path alike mean different steps by run/2/x and run/3/x.
@@ -62,36 +61,47 @@ def different_paths(ours: Call, theirs: Call) -> str:
     )
 
 
+ABANDONED = "abandoned"  # by an interrupt, or for another save
+
+
 class Failure(NamedTuple):
     """The first error of a save, which every other rank then raises too."""
 
     rank: int  # global
     call: Call
-    kind: str  # the name of a class in zshard.errors, or "" for an interrupt
+    kind: str  # the name of a class in zshard.errors, or ABANDONED
     message: str
     superseded_by: Call | None = None
 
     @staticmethod
     def of(error: BaseException, rank: int, call: Call) -> Failure:
         if not isinstance(error, Exception):
-            return Failure(rank, call, "", "it was interrupted")
+            return Failure(rank, call, ABANDONED, "it was interrupted")
+        message = "\n".join([str(error)[:10_000], *getattr(error, "__notes__", ())])
         if isinstance(error, ZshardError):
             kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
-            return Failure(rank, call, kind.__name__, str(error)[:10_000])
+            return Failure(rank, call, kind.__name__, message)
         kind = StorageError if isinstance(error, OSError) else ZshardError
-        return Failure(rank, call, kind.__name__, f"{type(error).__name__}: {error}"[:10_000])
+        return Failure(rank, call, kind.__name__, f"{type(error).__name__}: {message}")
 
     def error(self) -> ZshardError:
         if self.superseded_by is not None:
             return Superseded(different_paths(self.call, self.superseded_by), self.superseded_by)
-        kind: type[ZshardError] = getattr(errors, self.kind) if self.kind else Abandoned
+        kind: type[ZshardError] = (
+            Abandoned if self.kind == ABANDONED else getattr(errors, self.kind)
+        )
         return kind(f"rank {self.rank} failed: {self.message}")
 
     def dooms(self, call: Call) -> bool:
         """Whether a rank that arrives only now, with this call, should raise it too.
 
-        After a time-out or an interrupt, the others may well be about to try again.
+        Not after an interrupt: the call may be the save that every rank makes in answer to it.
+        After a time-out, only in lockstep. Otherwise the rank may have been a step ahead already.
         """
         if self.superseded_by is not None:
             return call.url == self.call.url
-        return self.kind not in ("", RankTimeoutError.__name__) and call.is_same(self.call)
+        if self.kind == ABANDONED:
+            return False
+        if self.kind == RankTimeoutError.__name__ and not self.call.in_lockstep:
+            return False
+        return call.url == self.call.url or not (call.url and self.call.url)

@@ -2,6 +2,15 @@
 
 The first save of an epoch is a meeting: every rank stays in its call until all are in theirs.
 While saves succeed, later ones pair by their count, and an async save waits for nobody.
+
+What a call finds when it enters its turn decides what it does:
+
+- Nobody, or the same call: it takes its place.
+- A different call: it displaces that one, and starts a meeting.
+- An error of the same call, or a time-out among sync saves: it raises that too.
+- Any other failure, or an epoch that has ended: it goes to the next meeting.
+
+A call that is displaced while it waits raises, unless it is for a later step than the newcomer's.
 """
 
 from __future__ import annotations
@@ -26,6 +35,7 @@ class Rendezvous:
         self._members, self._rank = members, rank
         self._last: StoreCoordinator | None = None
         self._previous_url = ""
+        self._waited = False  # in the last call
 
     def join(
         self,
@@ -45,7 +55,8 @@ class Rendezvous:
         turn = None
         if last is not None and last.succeeded:
             turn, self._previous_url = Turn(last.turn.epoch, last.turn.number + 1), last.call.url
-        call = call._replace(previous_url=self._previous_url)
+        call = call._replace(previous_url=self._previous_url, in_lockstep=wait and self._waited)
+        self._waited = wait
         if cancellation.is_requested():
             # Joining now could spoil the save that the others make after the same interrupt.
             if last is not None:
@@ -66,7 +77,9 @@ class Rendezvous:
                 by = superseded.by
                 if by is not None and call.differs_from(by) and not call.follows(by):
                     raise error or superseded from None
-                turn, displaced = None, coordinator if coordinator.displaced else displaced
+                turn = None
+                if coordinator.displaced:
+                    displaced = coordinator
             except BaseException as failure:
                 coordinator.fail(error or failure)
                 if error is None or error is failure:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from zshard.coordination import messages
-from zshard.coordination.calls import Abandoned, Call, Failure, Superseded
+from zshard.coordination.calls import ABANDONED, Abandoned, Call, Failure, Superseded
 from zshard.coordination.coordinator import Coordinator
 from zshard.coordination.epoch import Turn, current_epoch, end_epoch
 from zshard.coordination.key_value_store import KeyValueStore, Prefixed, in_contact
@@ -27,6 +27,11 @@ _POLLS_A_SECOND, _HEARTBEATS_A_SECOND = 16_000, 2_000  # by all ranks together
 _POLLS_PER_LOOK = 8  # a look for failures and progress takes three more requests
 _HEARTBEAT_SECONDS = 0.25
 _PARTING_SECONDS = 5.0
+_LATECOMER_SECONDS = 60.0  # well under the ten minutes after which NCCL ends a job
+
+
+def _keys_of(store: KeyValueStore, turn: Turn) -> KeyValueStore:
+    return Prefixed(store, f"{turn.epoch}/{turn.number}/")
 
 
 class StoreCoordinator(Coordinator):
@@ -45,7 +50,7 @@ class StoreCoordinator(Coordinator):
         self.rank, self.call, self.turn = rank, call, turn
         self.succeeded = False
         self.displaced: Call | None = None  # the other ranks' call, if this one superseded it
-        self._group, self._store = store, Prefixed(store, f"{turn.epoch}/{turn.number}/")
+        self._group, self._store = store, _keys_of(store, turn)
         self._timeout = timeout
         self._round = 0
         self._entered = False
@@ -61,6 +66,8 @@ class StoreCoordinator(Coordinator):
             is_over, failure = self._epoch_is_over(), self._failure()
             if failure is not None and self.turn.number and failure.dooms(self.call):
                 self._entered = True
+                if failure.kind == RankTimeoutError.__name__:
+                    self._warn_the_next_meeting()
                 raise failure.error()
             if is_over or failure is not None or not self._take_place():
                 raise Superseded("the ranks have to meet again")
@@ -69,10 +76,17 @@ class StoreCoordinator(Coordinator):
             )
             if first.differs_from(self.call):
                 self.displaced = first
-                self._post(Failure(self.members[self.rank], first, "", "", self.call))
+                self._post(Failure(self.members[self.rank], first, ABANDONED, "", self.call))
                 raise Superseded("the ranks have to meet again")
             self._entered = True
             self._count("arrived")
+
+    def _warn_the_next_meeting(self) -> None:
+        """If this rank skipped a save and was not late for it, the others wait there in vain."""
+        end_epoch(self._group, self.turn.epoch)
+        meeting = _keys_of(self._group, Turn(current_epoch(self._group), 0))
+        meeting.add("heartbeat", 1)
+        meeting.set("latecomer", b"1")
 
     def _take_place(self) -> bool:
         """False if the place was taken before this process was restarted."""
@@ -185,7 +199,15 @@ class StoreCoordinator(Coordinator):
                 changed = now
             elif now - changed > seconds:
                 return False
+            elif now - changed > _LATECOMER_SECONDS and self._awaits_a_latecomer(key):
+                raise RankTimeoutError(
+                    f"the save to {self.call.url!r} was not made, since another rank took it for "
+                    "an earlier one that had timed out. The ranks meet again at the next save"
+                )
         return True
+
+    def _awaits_a_latecomer(self, key: str) -> bool:
+        return key == "all arrived" and self._store.check(["latecomer"])
 
     def _epoch_is_over(self) -> bool:
         return current_epoch(self._group) != self.turn.epoch
@@ -234,11 +256,12 @@ class StoreCoordinator(Coordinator):
 
     def fail(self, error: BaseException) -> bool:
         with suppress(RuntimeError):
-            if not isinstance(error, Abandoned):  # the others learn that as this rank did
+            if not isinstance(error, Abandoned):  # its cause is in the store already
                 self._post(Failure.of(error, self.members[self.rank], self.call))
             end_epoch(self._group, self.turn.epoch)
             if self._entered:
-                # Ranks that are still to come should hear an error, but need not hear of these.
+                # An error is kept for every rank to read. After an interrupt or a change of
+                # save, only the ranks that have arrived are waited for.
                 turned_away = isinstance(error, Abandoned) or not isinstance(error, Exception)
                 ranks = self._store.add("arrived", 0) if turned_away else self.size
                 return self._leave(ranks, min(_PARTING_SECONDS, self._timeout))
@@ -251,7 +274,15 @@ class StoreCoordinator(Coordinator):
                 self._delete(self._sent)
             if self._leave(self.size, min(10 * _PARTING_SECONDS, self._timeout)):
                 counted = ["confirmed", *map(str, range(1, self._round + 1))]
-                shared = ["call", "heartbeat", "timed out", "left", "arrived", *counted]
+                shared = [
+                    "call",
+                    "heartbeat",
+                    "timed out",
+                    "latecomer",
+                    "left",
+                    "arrived",
+                    *counted,
+                ]
                 # A meeting's "all arrived" stays, to turn away a rank that is restarted.
                 complete = [*counted, "arrived"] if self.turn.number else counted
                 self._delete([*self._sent, *shared, *(f"all {name}" for name in complete)])
@@ -262,8 +293,10 @@ class StoreCoordinator(Coordinator):
 
     def _leave(self, ranks: int, patience: float) -> bool:
         """Rank 0 leaves last: it may host the store, which must not vanish under the others."""
-        left, deadline = self._store.add("left", 1), time.monotonic() + patience
-        while self.rank == 0 and left < ranks and time.monotonic() < deadline:
+        left, began = self._store.add("left", 1), time.monotonic()
+        while self.rank == 0 and left < ranks and time.monotonic() - began < patience:
+            if cancellation.is_requested():
+                patience = min(patience, _PARTING_SECONDS)
             time.sleep(0.001)
             left = self._store.add("left", 0)
         return self.rank == 0 and left >= ranks

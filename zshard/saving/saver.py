@@ -51,7 +51,10 @@ class Saver:
         self._call(request, background=False)
 
     def save_async(self, request: SaveRequest) -> Future[None]:
-        return self._call(request, background=True)
+        future = self._call(request, background=True)
+        if not threading.main_thread().is_alive():  # Python is exiting, and may not wait again
+            self.settle()
+        return future
 
     def wait(self) -> None:
         """Wait for the background save. Raise its failure, unless someone has seen it."""
@@ -79,7 +82,7 @@ class Saver:
             self._submit(save)
             save.may_return.wait()
         except BaseException:
-            # Python runs no signal handler before this first statement is done.
+            # A plain assignment comes first, since a second interrupt cannot break into one.
             save.cancellation.requested = True
             self._submit(save)  # so that the other ranks hear of it
             if save.has_started:  # or else it will see the flag before it does anything
