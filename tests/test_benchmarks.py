@@ -32,6 +32,7 @@ def has_commit(commit):
 
 
 @on_linux
+@pytest.mark.slow
 def test_the_default_run_times_every_contender_and_judges_against_a_past_commit(tmp_path):
     against = ["--against", RELEASE_1] if has_commit(RELEASE_1) else []
     run = bench(tmp_path, "--rounds=2", "--peer-rounds=1", *against)

@@ -6,6 +6,8 @@ import time
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from tests import faults
 from tests.ranks import run_ranks
 from tests.support import Place, in_shards
 from zshard import CheckpointExistsError, CorruptCheckpointError
+from zshard.saving.saver import Saver
 from zshard.storage import posix
 from zshard.storage.commit import in_place, lease
 from zshard.storage.local import LocalStore
@@ -28,6 +31,12 @@ def state(version):
 def version_at(place):
     (version,) = {int(value) for w in place.load().values() for value in w}
     return version
+
+
+def save_as_another_job(place, state, **options):
+    """A process runs one save at a time, so a job that overtakes it needs a saver of its own."""
+    with mock.patch("zshard.saving.save.saver", Saver()):
+        Context().run(place.save, state, **options)
 
 
 def race(rank, place, overwrite, quirk):
@@ -174,7 +183,7 @@ def test_a_job_that_stalls_just_after_checking_its_lease_harms_no_packed_success
         monkeypatch.setattr(lease.Lease, "is_held", is_held)
         monkeypatch.setattr(lease, "DEAD_SECONDS", 0)
         monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.02)
-        target.save(state(2), layout="packed")
+        save_as_another_job(target, state(2), layout="packed")
         return held
 
     monkeypatch.setattr(lease.Lease, "is_held", stall_once)
@@ -191,7 +200,7 @@ def test_an_overwrite_just_after_a_commit_in_place_survives(path, monkeypatch):
     def create_then_be_overwritten(self, key, data):
         create(self, key, data)
         if key == "zarr.json":
-            place.save(state(2), overwrite=True)
+            save_as_another_job(place, state(2), overwrite=True)
 
     monkeypatch.setattr(LocalStore, "create", create_then_be_overwritten)
     with pytest.raises(CheckpointExistsError):
