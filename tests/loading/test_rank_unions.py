@@ -28,10 +28,15 @@ class Loader:
         self.position, self.given = state.get(self.key, self.position), state
 
 
+def cursor(rank):
+    return {"at": rank + 5, "order": torch.full((2,), rank)}
+
+
 def state(rank):
     own = f"r{rank}"
     return {
         "loader": Loader(rank // 2, b"at %d" % (rank // 2)),  # two ranks share each position
+        "cursor": Loader(rank, cursor(rank)),
         "nested": OrderedDict(seed=float("nan"), files={own: [rank], "all": {rank: "x"}}),
         "large": {own: bytes([rank]) * LARGE},
         "tensors": {own: np.full(2, rank)},
@@ -84,6 +89,18 @@ def test_a_loader_finds_its_own_key_at_another_world_size(saved, dp_rank, positi
     assert (loader.position, loader.given) == (position, UNIONS["loader"])
 
 
+@pytest.mark.parametrize("dp_rank", [0, 2, 7])
+def test_a_loader_whose_position_holds_a_tensor_gets_the_union(saved, dp_rank):
+    zshard.load_sharded(saved, {"cursor": (loader := Loader(dp_rank, cursor(9)))})
+    assert_same(loader.given, {f"dp_rank_{rank}": cursor(rank) for rank in range(3)})
+
+
+def test_an_object_whose_key_is_no_other_ranks_still_needs_its_tensor(saved):
+    (loader := Loader(0, cursor(9))).key = "stage_0"
+    with pytest.raises(zshard.MismatchError, match="'cursor/stage_0' is not in"):
+        zshard.load_sharded(saved, {"cursor": loader})
+
+
 @pytest.mark.parametrize("name", UNIONS)
 def test_the_union_comes_back_with_or_without_a_target(saved, name):
     for target in (None, {name: {}}, {name: None}):
@@ -118,6 +135,7 @@ def test_an_export_has_every_ranks_tensors(saved, tmp_path):
     zshard.export(saved, tmp_path / "out")
     (file,) = (tmp_path / "out").glob("*.safetensors")
     expected = {"tensors/r0": 0, "tensors/r1": 1, "tensors/r2": 2, "mixed/r1": 1, "mixed/r2": 2}
+    expected |= {f"cursor/dp_rank_{rank}/order": rank for rank in range(3)}
     assert {name: array[0] for name, array in load_file(file).items()} == expected
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from string import digits
 
 from zshard.handlers import table
 from zshard.handlers.base import Handler
@@ -33,7 +35,9 @@ class ContainerHandler(Handler[Container]):
         self, target: Container, stored: object, path: Path, context: LoadContext, loose: bool
     ) -> Finish:
         has_targets = trees.holds(target, table.is_loaded_in_place)
-        if path:
+        if has_targets and _is_keyed_by_rank(target, stored, context):
+            says_what_is_wanted = False
+        elif path:
             says_what_is_wanted = is_dict(target) and has_targets
         else:
             says_what_is_wanted = is_dict(target) or has_targets
@@ -51,6 +55,22 @@ class ContainerHandler(Handler[Container]):
 
     def has_members(self, value: Container) -> bool:
         return bool(trees.children(value))
+
+
+def _is_keyed_by_rank(target: Container, stored: object, context: LoadContext) -> bool:
+    """Whether an object's dict, at another world size, differs only in a key such as `dp_3`.
+
+    A save merges the ranks' dicts if they hold tensors, so only the names can show this.
+    """
+    is_resized = context.saved_rank is None and context.saved_world_size > 1
+    if not (is_resized and context.inside_object and is_dict(target) and is_dict(stored)):
+        return False
+    ours, theirs = set(map(str, target)), set(map(str, stored))
+    stems = {key.rstrip(digits) for key in ours ^ theirs}
+    own, saved = (Counter(key.rstrip(digits) for key in keys) for keys in (ours, theirs))
+    return bool(stems) and all(
+        own[stem] == 1 and 1 <= saved[stem] <= context.saved_world_size for stem in stems
+    )
 
 
 def _members(container: Container) -> Dict:
