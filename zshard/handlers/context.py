@@ -79,6 +79,18 @@ class PendingReads(Protocol):
     def note_new(self, shards: LocalShards) -> None:
         """Say that this load has allocated a tensor, which nothing has touched yet."""
 
+    def targets(self) -> list[object]:
+        """What is still to be filled."""
+
+    def run_early(self) -> list[str]:
+        """Run what is planned so far, and forget it. With conflicts, return those instead."""
+
+    def branch(self) -> PendingReads:
+        """Reads that run apart from these, but whose tied targets must agree with them."""
+
+    def note_filled(self, name: str, array: Array, target: object) -> list[str]:
+        """Say that other code gives a parameter the array's values. Returns its conflicts."""
+
 
 class LoadContext(Protocol):
     index: StateIndex
@@ -92,6 +104,7 @@ class LoadContext(Protocol):
     reads: PendingReads
     text_keys: bool  # the checkpoint went through DCP, which turns dict keys into strings
     inside_object: bool  # what is being bound came from an object's state_dict()
+    has_objects: bool  # something bound so far is restored only after the reads
     found: int  # how many stored leaves have a target
 
     def bind(self, target: object, stored: object, path: Path, *, loose: bool = False) -> Finish:
@@ -112,7 +125,8 @@ class LoadContext(Protocol):
     def before_reads(self, step: Callable[[], None], *, doubtful: bool) -> None:
         """Run a step that may change the state, and add reads and problems, once all else fits.
 
-        Steps that are `doubtful`, and so likely to find a problem, run first.
+        Steps keep the state's order. One that follows an object is skipped, and so left to its
+        `Finish`, unless it or a later one is `doubtful`, which means likely to find a problem.
         """
 
     def watch_meta_tensors(self, names: Callable[[], Iterable[str]]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -74,6 +74,14 @@ class Reads:
         self._fresh: dict[tuple[Array, DType], object] = {}
         self._cast_fills: list[tuple[str, Array, DType]] = []
         self._new: set[Hashable] = set()
+        self._filled: dict[Hashable, _Fill] = {}  # the parameters that are loaded already
+        self._read_early: set[str] = set()  # the names of stored arrays
+
+    def branch(self) -> Reads:
+        """Reads that run apart from these, but whose tied targets must agree with them."""
+        other = Reads()
+        other.device, other._filled = self.device, self._filled
+        return other
 
     def fill(
         self, name: str, array: Array, target: object, shards: LocalShards | None = None
@@ -100,6 +108,17 @@ class Reads:
 
     def will_fill(self, shards: LocalShards) -> bool:
         return shards.memory in self._fills
+
+    def targets(self) -> list[object]:
+        """What is still to be filled."""
+        return [fill.target for fill in self._fills.values()]
+
+    def note_filled(self, name: str, array: Array, target: object) -> list[str]:
+        """Say that other code gives a parameter the array's values. Returns its conflicts."""
+        fill = _Fill(name, array, target, table.local_shards(name, target))
+        conflicts = self._conflicts([fill])
+        self._filled[fill.shards.memory] = fill
+        return conflicts
 
     def fresh(self, stored: object, casts: Casts = NO_CASTS) -> object:
         """A copy of a stored tree with a new tensor for each array, to be filled by `run`."""
@@ -129,11 +148,16 @@ class Reads:
 
     def conflicts(self) -> list[str]:
         """A sentence for each two tied targets whose stored tensors differ in this rank's part."""
+        return self._conflicts(self._fills.values())
+
+    def _conflicts(self, fills: Collection[_Fill]) -> list[str]:
+        pairs = [(first, other) for first in fills for other in first.tied]
+        if filled := self._filled:
+            pairs += [(filled[f.shards.memory], f) for f in fills if f.shards.memory in filled]
         return [
             f"{first.name!r} and {other.name!r} are tied here, but are stored with different "
             "values; untie them, or choose one with select="
-            for first in self._fills.values()
-            for other in first.tied
+            for first, other in pairs
             if other.array is not first.array
             and not all(are_equal(first.array, other.array, box) for box in _boxes(first.shards))
         ]
@@ -142,13 +166,16 @@ class Reads:
         """A sentence for each quantized weight that would be cast while its scale is not read."""
         if not self._cast_fills:
             return []
-        read = {fill.array.name for first in self._fills.values() for fill in (first, *first.tied)}
+        read = self._array_names() | self._read_early
         lost = [
             without_scale(name, array, dtype, scales)
             for name, array, dtype in self._cast_fills
             if (scales := roles.lacking_scales(array, read))
         ]
         return [f"{lost[0]}, which is not loaded. {HOW_TO_DEQUANTIZE}", *lost[1:]] if lost else []
+
+    def _array_names(self) -> set[str]:
+        return {fill.array.name for first in self._fills.values() for fill in (first, *first.tied)}
 
     def _requests(self, fill: _Fill) -> list[Request]:
         if fill.shards.meta:
@@ -158,6 +185,18 @@ class Reads:
             self.note_new(fill.shards)
         dtype = fill.shards.dtype or fill.array.dtype
         return [Request(fill.array, p.box, p.buffer, p.start, dtype) for p in fill.shards.pieces]
+
+    def run_early(self) -> list[str]:
+        """Run what is planned so far, and forget it. With conflicts, return those instead."""
+        if conflicts := self.conflicts():
+            return conflicts
+        self.run()
+        self._read_early |= self._array_names()
+        for fill in self._fills.values():
+            if table.handler_for(fill.target).is_learned(fill.target):
+                self._filled[fill.shards.memory] = fill
+        self._fills.clear()
+        return []
 
     def run(self, progress: Progress = False) -> None:
         requests: list[Request] = []

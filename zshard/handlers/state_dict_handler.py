@@ -35,7 +35,7 @@ class StateDictHandler(Handler[Stateful]):
         state = context.index.include(path, target.state_dict())
         was_inside, context.inside_object = context.inside_object, True
         loaded = context.bind(state, stored, path, loose=loose)
-        context.inside_object = was_inside
+        context.inside_object, context.has_objects = was_inside, True
         return restoring(target, target.load_state_dict, loaded)
 
 

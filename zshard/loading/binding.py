@@ -6,7 +6,6 @@ new value once the reads are done.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable
 
 from zshard.engine.array import Array
@@ -47,10 +46,12 @@ class Binder:
         self.reads: PendingReads = reads
         self.text_keys = contents.text_keys
         self.inside_object = False
+        self.has_objects = False
         self.found = 0
         self._reads = reads
         self._absent_tensors: list[tuple[str, LocalShards]] = []
-        self._steps: deque[Callable[[], None]] = deque()
+        self._steps: list[Callable[[], None]] = []
+        self._early = 0  # how many of the steps run before the reads
         self._meta_watches: list[Callable[[], Iterable[str]]] = []
 
     def bind(self, target: object, stored: object, path: Path, *, loose: bool = False) -> Finish:
@@ -85,14 +86,17 @@ class Binder:
             name for name, shards in self._absent_tensors if not self._reads.will_fill(shards)
         )
         self.problems.misfits += self._reads.conflicts()
-        if self._steps:
-            while self._steps and not self.problems.are_fatal(self.strict):
-                self._steps.popleft()()
+        if self._early:
+            for step in self._steps[: self._early]:
+                if not self.problems.are_fatal(self.strict):
+                    step()
             self.problems.misfits = self.problems.misfits or self._reads.conflicts()
         self.problems.selected_in_vain = self.selection.prunes and not self.found
 
     def before_reads(self, step: Callable[[], None], *, doubtful: bool) -> None:
-        (self._steps.appendleft if doubtful else self._steps.append)(step)
+        self._steps.append(step)
+        if doubtful or not self.has_objects:
+            self._early = len(self._steps)
 
     def for_this_rank(self, stored: RankValues, path: Path, *, learned: bool = False) -> object:
         if self.saved_rank is not None and self.saved_rank in stored:

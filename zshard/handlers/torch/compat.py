@@ -63,6 +63,17 @@ def storage_id(tensor: torch.Tensor) -> int:
     return identity
 
 
+def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that `vmap` or `grad` has wrapped, or else the tensor itself."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_view_of_parameter(value: object) -> TypeGuard[torch.Tensor]:
+    return type(value) is torch.Tensor and isinstance(value._base, nn.Parameter)
+
+
 def empty_quantized(
     shape: Shape, dtype: torch.dtype, device: torch.device | str, scale: float, zero_point: int
 ) -> torch.Tensor:

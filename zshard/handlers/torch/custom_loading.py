@@ -26,9 +26,11 @@ from zshard.handlers.problems import Problems
 from zshard.handlers.reads import Reads, read_now
 from zshard.handlers.stored import ABSENT, lookup
 from zshard.handlers.torch import compat, offloading, versions
-from zshard.handlers.torch.deferred_reads import DeferredReads, view_key
+from zshard.handlers.torch.deferred_reads import DeferredReads
 from zshard.handlers.torch.lazy_layers import is_lazy
 from zshard.handlers.torch.module_binding import ModuleTargets
+from zshard.handlers.torch.protection import Protection
+from zshard.handlers.torch.storages import view_key
 from zshard.handlers.torch.tensors import dtype_of, is_distributed, is_sharded_tensor, local_tensors
 from zshard.tree import trees
 
@@ -80,10 +82,23 @@ class CustomLoad:
         for name, buffer in targets.unsaved.items():
             if not name.startswith(targets.custom):
                 context.bind(buffer, targets.stored[name], (*targets.path, name))
-        if (self._stored or absent) and not self._bound:
+        self._is_due = bool(self._stored or absent or self._bound)
+        if self._bound:
+            context.has_objects = True
+        elif self._is_due:
             context.before_reads(
-                lambda: self._load(context.problems, context.reads), doubtful=bool(differing)
+                lambda: self._load(context.problems, context.reads),
+                doubtful=bool(differing) or not all(map(self._fits, self._stored)),
             )
+
+    def _fits(self, name: str) -> bool:
+        """Whether a stored value would load with no help from the module's code."""
+        stored, target = self._stored[name], self._targets.entries.get(name)
+        if _is_value(name, target) or not isinstance(target, torch.Tensor):
+            return True
+        if not isinstance(stored, Array) or is_lazy(target) or stored.shape != target.shape:
+            return False
+        return target.is_quantized or can_cast(stored.dtype, dtype_of(target))
 
     def _add(self, name: str, target: object, stored: object) -> None:
         targets, context = self._targets, self._targets.context
@@ -136,7 +151,7 @@ class CustomLoad:
     def restore(self) -> None:
         """Complete the load, once the other reads are done."""
         context = self._targets.context
-        if self._bound:
+        if self._is_due:
             problems, reads = Problems(), Reads(device=context.reads.device)
             self._load(problems, reads)
             problems.misfits += reads.conflicts()
@@ -146,11 +161,17 @@ class CustomLoad:
             hook()
 
     def _load(self, problems: Problems, reads: PendingReads) -> None:
-        problems.ran_hooks = True
-        deferred = DeferredReads(reads.device, problems.misfits)
-        values = self._values(deferred)
+        problems.ran_hooks, self._is_due = True, False
+        loaded = (self._stored.keys() | self._bound.keys()) - self._targets.frozen
+        left = self._left(loaded)
+        protection = Protection(self._targets, left, loaded)
+        deferred = DeferredReads(reads, protection, problems.misfits)
+        values = self._values(deferred, left)
         deferred.read_small()
-        missing, unknown = self._call(values, deferred, problems)
+        try:
+            missing, unknown = self._call(values, deferred, problems)
+        finally:
+            problems.misfits += protection.undo()
         is_refused = problems.misfits or (self._targets.context.strict and (missing or unknown))
         if not is_refused:
             unknown += self._place_the_rest(values, deferred)
@@ -161,9 +182,37 @@ class CustomLoad:
         if len(self._optional) > len(self._optional.intersection(self._unplaced)):
             self._targets.context.found += 1
         values.clear()  # a stand-in that is still in use after this is one that the module kept
-        deferred.hand_over(reads)
+        deferred.hand_over()
 
-    def _values(self, deferred: DeferredReads) -> dict[str, object]:
+    def _left(self, loaded: set[str]) -> set[str]:
+        """The entries that must keep their values: frozen ones, and those that select= left out."""
+        targets = self._targets
+        left = targets.frozen & targets.entries.keys()
+        if self._is_renamed:  # a stored name that was selected may be any entry's old name
+            return left
+        return left | {n for n in targets.entries if n not in loaded and not targets.is_wanted(n)}
+
+    def _present_values(self, deferred: DeferredReads, left: set[str]) -> dict[str, object]:
+        """A loader may insist on a value that is not to be loaded, so it gets the present one."""
+        targets, values = self._targets, dict[str, object]()
+        given = self._stored.keys() | self._bound.keys()
+        names = [
+            n
+            for n in targets.entries
+            if n in left and n not in given and n.startswith(targets.custom)
+        ]
+        if self._is_renamed or not names:
+            return values
+        tied = {_identity(targets.entries.get(name)) for name in given}
+        for name in names:
+            target = targets.entries[name]
+            if _is_value(name, target) or not torch.is_tensor(target) or target.is_quantized:
+                values[name] = target
+            elif _identity(target) not in tied and not is_lazy(target):
+                values[name] = deferred.stand_in(targets.full_name(name), target, target)
+        return values
+
+    def _values(self, deferred: DeferredReads, left: set[str]) -> dict[str, object]:
         """The state dict to load, by name."""
         targets, values = self._targets, dict[str, object]()
         for name, stored in self._stored.items():
@@ -182,21 +231,7 @@ class CustomLoad:
         for name, finish in self._bound.items():
             if not is_sharded_tensor(value := finish()):  # one of those is already filled
                 values[name] = value
-        loaded = {_identity(targets.entries[name]) for name in values if name in targets.entries}
-        deferred.protected.update(_identity(targets.entries.get(name)) for name in targets.frozen)
-        for name, target in targets.entries.items():
-            if name in values or name in self._bound:
-                continue
-            is_plain = isinstance(target, torch.Tensor) and not _is_value(name, target)
-            is_left = name in targets.frozen or not (self._is_renamed or targets.is_wanted(name))
-            if is_left and is_plain and _identity(target) not in loaded:
-                deferred.protected.add(_identity(target))
-            # A loader may insist on a value that select= left out, so it gets the present one.
-            if is_left and name.startswith(targets.custom) and not self._is_renamed:
-                if not (is_plain and isinstance(target, torch.Tensor)) or target.is_quantized:
-                    values[name] = target
-                elif _identity(target) not in loaded and not is_lazy(target):
-                    values[name] = deferred.stand_in(targets.full_name(name), target, target)
+        values |= self._present_values(deferred, left)
         order = {name: place for place, name in enumerate(targets.stored)}
         return dict(sorted(values.items(), key=lambda item: order.get(item[0], len(order))))
 
@@ -265,6 +300,7 @@ class CustomLoad:
         """Fill what a module saves but has no code to load. Returns the names where that fails."""
         targets = self._targets
         loaded = self._stored.keys() | self._bound.keys()
+        loaded -= targets.frozen
         names = [name for name in self._unplaced if name in loaded and self._is_own(name)]
         if not names:
             return []

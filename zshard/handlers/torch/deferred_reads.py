@@ -8,7 +8,8 @@ and no other rank. Any other use of a value reads it first.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +22,9 @@ from zshard.geometry.box import Box
 from zshard.handlers.context import PendingReads
 from zshard.handlers.reads import Reads
 from zshard.handlers.torch import allocation, compat
-from zshard.handlers.torch.tensors import dtype_of, hold, is_dtensor, is_sharded_tensor
+from zshard.handlers.torch.protection import Protection, written_by
+from zshard.handlers.torch.storages import local_of, storage_of, view_key
+from zshard.handlers.torch.tensors import dtype_of, hold, is_dtensor
 
 # Values up to this size are read together at the start, and not one by one as they are used.
 _SMALL_BYTES = 1 << 16
@@ -34,8 +37,8 @@ _NEED_NO_VALUE = frozenset(
 
 
 @dataclass
-class _Unused:
-    """A stored value that nothing has looked at or changed."""
+class _StandIn:
+    """A stored value, and the tensor that has it once it is read."""
 
     name: str
     source: Array | torch.Tensor
@@ -50,26 +53,6 @@ class _Copy(NamedTuple):
     target: torch.Tensor
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return compat.local_tensor(tensor) if is_dtensor(tensor) else tensor
-
-
-def _storage(tensor: torch.Tensor) -> int | None:
-    tensor = _local(tensor)
-    if is_sharded_tensor(tensor) or tensor.layout != torch.strided or compat.wraps_tensors(tensor):
-        return None
-    return compat.storage_id(tensor)
-
-
-def view_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that show the same elements of one storage in the same way."""
-    with compat.unobserved():
-        if (storage := _storage(tensor)) is None:
-            return id(tensor)
-        local = _local(tensor)
-        return storage, local.storage_offset(), local.shape, local.stride(), local.dtype
-
-
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
@@ -78,16 +61,41 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from _tensors_in(member)
 
 
+def _loses_values(source: torch.Tensor, dtype: torch.dtype, is_stored: bool) -> bool:
+    """Floats may round, but not overflow. Any other value must stay exact, if it is as stored."""
+    if source.is_floating_point() and dtype.is_floating_point:
+        if torch.finfo(dtype).max >= torch.finfo(source.dtype).max:
+            return False
+        wide = source if source.element_size() > 1 else source.float()  # float8 has few operators
+        return not torch.equal(wide.to(dtype).to(wide.dtype).isfinite(), wide.isfinite())
+    if not is_stored or (source.is_complex() and dtype.is_complex):
+        return False
+    return not torch.equal(source.to(dtype).to(source.dtype), source)
+
+
+def _is_swapping_load(
+    func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> bool:
+    """Whether this is the copy that torch makes when it is set to swap parameters."""
+    if func is not torch.Tensor.module_load or len(args) != 2 or kwargs.get("assign"):
+        return False
+    return all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in args)
+
+
 class DeferredReads(TorchFunctionMode):
-    def __init__(self, device: torch.device | None, misfits: list[str]) -> None:
+    """`reads` are those of the rest of the state, which run early if a target of theirs is used."""
+
+    def __init__(self, reads: PendingReads, protection: Protection, misfits: list[str]) -> None:
         super().__init__()
         self.written: set[Hashable] = set()  # the `view_key` of each target of a copy
-        self.protected: set[Hashable] = set()  # likewise, of targets that must not change
         self.failure: Exception | None = None  # a read's error, which a loader may have caught
-        self._device, self._misfits = device, misfits
-        self._unused: dict[int | None, _Unused] = {}  # by storage
+        self._reads, self._device = reads, reads.device
+        self._protection, self._misfits = protection, misfits
+        self._unused: dict[int | None, _StandIn] = {}  # by storage
+        self._used: dict[int | None, _StandIn] = {}  # those that were looked at, or changed
         self._copies: list[_Copy] = []
         self._awaited: set[int | None] = set()  # the storages that those copies will write to
+        self._awaited_elsewhere = set(map(storage_of, _tensors_in(reads.targets()))) - {None}
 
     def stand_in(self, name: str, source: Array | torch.Tensor, like: object) -> torch.Tensor:
         """A tensor that will have the source's value, placed and sharded `like` its target."""
@@ -99,11 +107,11 @@ class DeferredReads(TorchFunctionMode):
             tensor = allocation.empty_like(like, dtype, device)
         else:
             tensor = allocation.empty(tuple(source.shape), dtype, device)
-        local = _local(tensor)
+        local = local_of(tensor)
         nbytes = local.untyped_storage().nbytes()
         if not local.is_cpu:
             local.untyped_storage().resize_(0)  # only host memory is free until it is touched
-        self._unused[_storage(tensor)] = _Unused(name, source, tensor, nbytes)
+        self._unused[storage_of(tensor)] = _StandIn(name, source, tensor, nbytes)
         return tensor.detach()
 
     def read_small(self) -> None:
@@ -112,41 +120,53 @@ class DeferredReads(TorchFunctionMode):
     def flush(self) -> None:
         """Make the copies that were put off."""
         with compat.unobserved():
-            reads = Reads(device=self._device)
+            self._wait_for_others(self._awaited)
+            reads = self._reads.branch()
             self._plan_copies(reads)
-            self._misfits += reads.conflicts()
-            if not self._misfits:
-                self._run(reads)
+            self._run_early(reads)
 
-    def hand_over(self, reads: PendingReads) -> None:
-        """Leave to `reads` the copies that were put off, and the values that a module has kept."""
-        self._plan_copies(reads)
+    def hand_over(self) -> None:
+        """Leave the copies that were put off to the other reads, and read what a module kept."""
+        self._plan_copies(self._reads)
         unread = [each for each in self._unused.values() if not each.is_read]
-        self._read([e for e in unread if not compat.release_unless_shared(_local(e.tensor))])
+        self._read([e for e in unread if not compat.release_unless_shared(local_of(e.tensor))])
         self._unused.clear()
+        self._used.clear()
+
+    def _wait_for_others(self, storages: Iterable[int | None]) -> None:
+        if not self._awaited_elsewhere.isdisjoint(storages):
+            self._awaited_elsewhere.clear()
+            self._run_early(self._reads)
+
+    def _run_early(self, reads: PendingReads) -> None:
+        if not self._misfits:
+            with self._noting_failure():
+                self._misfits += reads.run_early()
 
     def _plan_copies(self, reads: PendingReads) -> None:
         self._misfits += filter(None, (reads.fill(*copy) for copy in self._copies))
         self._copies.clear()
         self._awaited.clear()
 
-    def _read(self, values: list[_Unused]) -> None:
+    def _read(self, values: list[_StandIn]) -> None:
         if not (values := [each for each in values if not each.is_read]):
             return
         reads = Reads()
         for each in values:
             each.is_read = True
-            if not (local := _local(each.tensor)).is_cpu:
+            if not (local := local_of(each.tensor)).is_cpu:
                 local.untyped_storage().resize_(each.nbytes)
             if isinstance(each.source, Array):
                 reads.fill(each.name, each.source, each.tensor)
             elif not each.source.is_meta:
-                local.copy_(_local(each.source).detach())
-        self._run(reads)
-
-    def _run(self, reads: Reads) -> None:
-        try:
+                local.copy_(local_of(each.source).detach())
+        with self._noting_failure():
             reads.run()
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             self.failure = error
             raise
@@ -158,34 +178,43 @@ class DeferredReads(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
+        kwargs = kwargs or {}
+        if _is_swapping_load(func, args, kwargs):
+            target = self.__torch_function__(torch.Tensor.copy_, types, args)
+            assert isinstance(target, torch.Tensor)
+            return target.detach()
         if func not in _NEED_NO_VALUE:
             with compat.unobserved():
-                tensors = list(_tensors_in((*args, *(kwargs or {}).values())))
+                tensors = list(_tensors_in((*args, *kwargs.values())))
                 is_copy = func is torch.Tensor.copy_ and len(tensors) == 2 and args[0] is tensors[0]
                 if is_copy and self._put_off(*tensors):
                     return args[0]
-                used = self._prepare(tensors)
-                if is_copy and self._copy_specially(tensors[0], tensors[1], used):
+                self._prepare(tensors)
+                self._protection.back_up(_tensors_in(written_by(func, args, kwargs)))
+                if is_copy and self._copy_specially(*tensors):
                     return args[0]
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
-    def _prepare(self, tensors: list[torch.Tensor]) -> list[_Unused]:
-        """Give the tensors their values. Returns those that were stand-ins until now."""
-        storages = list(dict.fromkeys(map(_storage, tensors)))
+    def _prepare(self, tensors: list[torch.Tensor]) -> None:
+        """Give the tensors their values."""
+        storages = list(dict.fromkeys(map(storage_of, tensors)))
+        self._wait_for_others(storages)
         if not self._awaited.isdisjoint(storages):
             self.flush()
-        used = [self._unused.pop(storage) for storage in storages if storage in self._unused]
-        self._read(used)
-        return used
+        used = {each: self._unused.pop(each) for each in storages if each in self._unused}
+        self._used |= used
+        self._read(list(used.values()))
 
     def _put_off(self, target: torch.Tensor, source: torch.Tensor) -> bool:
         """Whether a copy is needless, or has been turned into a read."""
-        if (storage := _storage(target)) in self._unused:
+        if (storage := storage_of(target)) in self._unused:
             return False
         self.written.add(key := view_key(target))
-        if key in self.protected or source is target:
+        if key in self._protection.keys or source is target:
             return True
-        value = self._unused.get(_storage(source))
+        if self._protection.covers(storage):
+            return False
+        value = self._unused.get(storage_of(source))
         if value is None or not isinstance(array := value.source, Array) or storage is None:
             return False
         is_plain = view_key(source) == view_key(value.tensor) and not target.is_quantized
@@ -197,23 +226,28 @@ class DeferredReads(TorchFunctionMode):
         self._awaited.add(storage)
         return True
 
-    def _copy_specially(
-        self, target: torch.Tensor, source: torch.Tensor, used: list[_Unused]
-    ) -> bool:
-        """Handle what `copy_` cannot: meta targets, sharded ones, and casts that lose values."""
-        name = used[-1].name if used else "a value that a load hook made"
-        is_cast = used and not (target.is_quantized or can_cast(dtype_of(source), dtype_of(target)))
-        if is_cast and not torch.equal(
-            _local(source).to(target.dtype).to(source.dtype), _local(source)
+    def _copy_specially(self, target: torch.Tensor, source: torch.Tensor) -> bool:
+        """Handle what `copy_` cannot: meta targets, sharded ones, and copies that lose values."""
+        value = self._used.get(storage_of(source))
+        name = value.name if value else "a value that a load hook made"
+        is_parameter = isinstance(target, torch.nn.Parameter)
+        is_cast = source.dtype != target.dtype and not (target.is_quantized or source.is_meta)
+        is_checked = is_cast and (value is not None or is_parameter)
+        if is_checked and _loses_values(
+            local_of(source), target.dtype, is_stored=value is not None
         ):
             self._misfits.append(f"{name!r} has values that do not cast to {target.dtype}")
             return True
         if target.is_meta and not source.is_meta:
             allocation.materialise(name, [target], self._device)
             self.written.add(view_key(target))
+        if is_parameter and value and isinstance(array := value.source, Array):
+            is_whole = view_key(source) == view_key(value.tensor) and target.shape == array.shape
+            if is_whole and storage_of(target) is not None:
+                self._misfits += self._reads.note_filled(name, array, target)
         if not is_dtensor(target) or is_dtensor(source):
             return False
-        whole, local = source.expand(target.shape), _local(target).detach()
+        whole, local = source.expand(target.shape), local_of(target).detach()
         for piece in hold(name, target).pieces:
             local[Box(piece.start, piece.box.size).slices].copy_(whole[piece.box.slices])
         return True

@@ -44,6 +44,10 @@ class ModuleTargets:
         else:
             state = adapter.state()
         self.entries, self.metadata = state.entries, state.metadata
+        if torch.__future__.get_swap_module_params_on_conversion():
+            # torch cannot swap a parameter while a view refers to it.
+            views = {n: t for n, t in self.entries.items() if compat.is_view_of_parameter(t)}
+            self.entries.update({name: view.data for name, view in views.items()})
         self.frozen = adapter.frozen(self.entries) if only_trainable else set()
         lazy_layers.give_shapes(adapter, stored, context.index.undo, self.frozen)
         self.offloaded = offloading.offloaded(adapter)
@@ -163,6 +167,7 @@ def bind_in_place(targets: ModuleTargets) -> Callable[[], None]:
         if name in targets.offloaded:
             target = _offloaded_target(targets, name, target, stored)
         bound[name] = context.bind(target, stored, (*path, name))
+    context.has_objects |= has_values
 
     def restore() -> None:
         loaded = {name: finish() for name, finish in bound.items()}

@@ -14,6 +14,7 @@ from zshard.geometry.box import Shape
 from zshard.geometry.sharded import Sharded
 from zshard.handlers.optional import is_a
 from zshard.handlers.torch import compat, fsdp1
+from zshard.handlers.torch.storages import storage_of
 from zshard.handlers.torch.tensors import is_dtensor, is_sharded_tensor, local_shards
 
 
@@ -103,7 +104,18 @@ class ModuleAdapter:
         named = (*entries.items(), *self.own_tensors())
         flat = {name: part.requires_grad for part in self.flat for name in part.names}
         own = {n: t.requires_grad for n, t in named if isinstance(t, nn.Parameter)}
-        return {name for name, requires_grad in (own | flat).items() if not requires_grad}
+        frozen = {name for name, requires_grad in (own | flat).items() if not requires_grad}
+        return frozen if self.flat else frozen | self._views_of(frozen, entries)
+
+    def _views_of(self, names: set[str], entries: Mapping[str, object]) -> set[str]:
+        """The entries with names of their own that show only the memory of the named tensors."""
+        own = dict(self.own_tensors())
+        renamed = {n: t for n, t in entries.items() if n not in own and isinstance(t, torch.Tensor)}
+        if not renamed:
+            return set()
+        theirs = {storage_of(tensor) for name, tensor in own.items() if name in names}
+        theirs -= {None, *(storage_of(tensor) for name, tensor in own.items() if name not in names)}
+        return {name for name, tensor in renamed.items() if storage_of(tensor) in theirs}
 
     def spans(self, world_size: int) -> bool:
         """Whether every rank holds this module, so that there is no other pipeline stage."""

@@ -42,6 +42,7 @@ class OptimizerHandler(MergeableHandler[Optimizer]):
         if context.index.adapter(OptimizerAdapter, target).goes_by_parameter:
             return super().bind(target, stored, path, context, loose)
         # It makes its state as it steps, so what it has now says nothing of what is wanted.
+        context.has_objects = True
         own = context.index.include(path, target.state_dict())
         loaded = context.bind(own, stored, path, loose=True)
         return restoring(target, partial(load_state_dict, target), loaded)
@@ -67,6 +68,7 @@ class OptimizerHandler(MergeableHandler[Optimizer]):
     def bind_parts(
         self, parts: list[Optimizer], stored: Dict, path: Path, context: LoadContext
     ) -> Callable[[], None]:
+        context.has_objects = True
         adapters = _adapters(context.index, parts)
         members = optimizers.members_of(name_of(path), adapters, modules_by_name(context.index))
 
