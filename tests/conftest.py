@@ -23,7 +23,6 @@ settings.load_profile("seeded")
 services.cut_off_from_clouds()
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 _SLOW_TESTS_ARE_OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
-os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)

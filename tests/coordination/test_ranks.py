@@ -368,7 +368,8 @@ def load_one_of_32(rank, path):
     state = {"w": DTensor.from_local(local, init_device_mesh("cpu", (32,)), ROWS)}
     if rank % 9:
         return None
-    zshard.load_sharded(path, {})
+    zshard.load_sharded(path, state)  # so that no import is counted as a read
+    local.zero_()
     read = bytes_read_by(lambda: zshard.load_sharded(path, state))
     assert local.unique().tolist() == [rank // 8 + 1]
     return read / local.nbytes, peak_memory_of(

@@ -1,6 +1,7 @@
 """Ctrl-C, and a signal handler that saves, at any moment of a save."""
 
 import itertools
+import linecache
 import os
 import random
 import signal
@@ -142,7 +143,10 @@ def test_a_save_from_a_handler_at_every_line(folder, save):
 def interrupt_one_of_two_ranks(rank, folder, save, victim):
     os.fsync = lambda fd: None
     lines = lines_run_by(save, folder, state(0, rank, 2))
+    # Before its capture begins, an interrupted call is a skipped one, which other tests cover.
+    lines = itertools.dropwhile(lambda line: "save.prepare(" not in linecache.getline(*line), lines)
     shared = [[line for line in lines if line[0].startswith(str(ROOT / "zshard/saving"))]]
+    assert len(shared[0]) > 50
     dist.broadcast_object_list(shared, victim)
     for number, line in enumerate(shared[0]):
         dist.barrier()

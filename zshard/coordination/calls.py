@@ -20,6 +20,7 @@ class Call(NamedTuple):
     name: str = ""  # the URL's last level; empty where another rank may know it by another
     previous_url: str = ""  # of this rank's last save that succeeded
     in_lockstep: bool = False  # its caller waits for all ranks, and did so in that save too
+    after_interrupt: bool = False  # this rank's last call was interrupted
 
     def differs_from(self, other: Call) -> bool:
         """Whether the two are certain to be different saves."""
@@ -30,10 +31,11 @@ class Call(NamedTuple):
         return spell_alike and (_is_later(self.url, other.url) or _is_later(other.url, self.url))
 
     def follows(self, other: Call) -> bool:
-        """Whether this call is for a later step."""
-        if self.name != other.name:
-            return _is_later(self.name, other.name)
-        return _is_later(self.url, other.url)
+        """Whether this call is for a later step, or else answers an interrupt."""
+        ours, theirs = (self.url, other.url) if self.name == other.name else (self.name, other.name)
+        if _is_later(theirs, ours):
+            return False
+        return _is_later(ours, theirs) or (self.after_interrupt and not other.after_interrupt)
 
 
 def _is_later(first: str, second: str) -> bool:

@@ -10,10 +10,12 @@ What a call finds when it enters its turn decides what it does:
 - An error of the same call, or a time-out among sync saves: it raises that too.
 - Any other failure, or an epoch that has ended: it goes to the next meeting.
 
-A call that is displaced while it waits raises, unless it is for a later step than the newcomer's.
+A call that is displaced while it waits raises, unless it `follows` the newcomer's.
 """
 
 from __future__ import annotations
+
+from contextvars import Context, copy_context
 
 from zshard.coordination.calls import Call, Superseded, different_paths
 from zshard.coordination.epoch import Turn, current_epoch, end_epoch
@@ -36,6 +38,7 @@ class Rendezvous:
         self._last: StoreCoordinator | None = None
         self._previous_url = ""
         self._waited = False  # in the last call
+        self._context = Context()  # of the last call, which shows whether it was interrupted
 
     def join(
         self,
@@ -55,8 +58,12 @@ class Rendezvous:
         turn = None
         if last is not None and last.succeeded:
             turn, self._previous_url = Turn(last.turn.epoch, last.turn.number + 1), last.call.url
-        call = call._replace(previous_url=self._previous_url, in_lockstep=wait and self._waited)
-        self._waited = wait
+        call = call._replace(
+            previous_url=self._previous_url,
+            in_lockstep=wait and self._waited,
+            after_interrupt=self._context.run(cancellation.is_requested),
+        )
+        self._waited, self._context = wait, copy_context()
         if cancellation.is_requested():
             # Joining now could spoil the save that the others make after the same interrupt.
             if last is not None:
