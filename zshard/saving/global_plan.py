@@ -27,7 +27,7 @@ def destination_of(plan: GlobalPlan, target: Store) -> Destination:
     if store is None:
         raise MismatchError(
             f"this rank's path {target.where()} is not the same storage as the first rank's "
-            f"{plan.url!r}; every rank must make the same saves, each to one path, on storage "
-            "that they all share"
+            f"{plan.url!r}; every rank must save to one path, on storage that they all share, "
+            "and skip no save"
         )
     return Destination(store, plan.save_id, plan.packed, may_repeat=False)
