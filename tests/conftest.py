@@ -7,7 +7,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import services
+from tests import executors, services
 from tests.support import ROOT, Place, skip_outside_ci
 from zshard.storage.commit import lease
 
@@ -36,8 +36,23 @@ def pytest_collection():
         gc.enable()
 
 
+def _has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_configure(config):
+    """Asking for the GPU tests alone must not pass by skipping them all."""
+    if config.option.markexpr == "gpu" and not _has_gpu():
+        version = sys.modules["torch"].__version__
+        raise pytest.UsageError(f"these tests need a CUDA GPU, and torch {version} finds none")
+
+
 def pytest_itemcollected(item):
-    """Tests that use the shared cluster run in one process, so that it starts once."""
+    if item.get_closest_marker("gpu") and not _has_gpu():
+        item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+    # Tests that use the shared cluster run in one process, so that it starts once.
     if "client" in item.fixturenames or "where" in item.fixturenames:
         item.add_marker(pytest.mark.xdist_group("cluster"))
 
@@ -55,6 +70,12 @@ def pytest_runtest_setup(item):
 def path(tmp_path):
     """Where a checkpoint can be saved."""
     return tmp_path / "checkpoint"
+
+
+@pytest.fixture(params=executors.EXECUTORS)
+def executor(request, monkeypatch):
+    executors.use(monkeypatch.setattr, request.param)
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import time
 
 import obstore
 
+from tests.executors import through_os
 from zshard.storage import posix
 
 _STEPS = {
@@ -30,6 +31,7 @@ def watch(patch, before):
 
         return step
 
+    through_os(patch)
     for module, names in _STEPS.items():
         for name in names:
             patch(module, name, watched(name, getattr(module, name)))
@@ -119,6 +121,7 @@ class CachedMisses:
         self._root, self._seconds, self._close_to_open = f"{root}/", seconds, close_to_open
         self._lstat, self._expiry = os.lstat, {}
         self.stale_answers = 0
+        through_os(patch)
         for name in ("stat", "lstat", "open", "scandir", "listdir", "mkdir"):
             patch(os, name, self._cached(name, getattr(os, name)))
         patch(builtins, "open", self._cached("read", open))

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import zshard
+from tests.executors import in_a_child
 from tests.torch_versions import let_fsdp2_train_on_cpu
 
 # Forking from a server that has imported torch starts a rank in a tenth of a second.
@@ -66,7 +67,7 @@ def run_ranks(size, function, *args, backend="gloo", may_die=False):
     try:
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (rank, size, store.port, backend, theirs, function, args)
+            arguments = (rank, size, store.port, backend, theirs, in_a_child(function), args)
             processes.append(context.Process(target=_main, args=arguments))
             processes[-1].start()
             theirs.close()

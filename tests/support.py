@@ -86,6 +86,16 @@ def flip_bit(file, at):
     file.write_bytes(data)
 
 
+def changed_words(rng, data):
+    """The bytes, with one word set to a value that parsers often trip on."""
+    data = bytearray(data)
+    width = rng.choice([1, 4, 8])
+    at = rng.randrange(len(data) // width) * width
+    value = rng.choice([0, 1, 5000, 2**31, 2**62, 2**64 - 1, rng.getrandbits(16)])
+    data[at : at + width] = (value % 256**width).to_bytes(width, "little")
+    return bytes(data)
+
+
 def process_field(file, field):
     text = Path(f"/proc/self/{file}").read_text()
     return int(text.split(f"{field}:")[1].split()[0])

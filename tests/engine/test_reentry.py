@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 import zshard
+from tests.executors import on_both
 from tests.support import assert_same, noise
 from zshard.engine.executor import fetching
+from zshard.storage.local import LocalStore
+
+pytestmark = on_both
 
 
 @pytest.fixture(params=["1", "4096"], ids=["all cores", "one core"], autouse=True)
@@ -17,6 +21,7 @@ def cores(request, monkeypatch):
 def test_a_read_between_a_checksum_and_its_copy_changes_nothing(
     tmp_path, monkeypatch, through_dask
 ):
+    monkeypatch.setattr(LocalStore, "is_folder", False)  # so that Python fetches the bytes
     state = {"w": noise((512, 512), seed=1)}
     zshard.save_sharded(tmp_path / "a", state)
     zshard.save_sharded(tmp_path / "b", {"w": noise((512, 512), seed=2)})

@@ -10,11 +10,12 @@ import pytest
 
 import zshard
 from tests import faults
+from tests.executors import in_a_child, on_both
 from tests.ranks import DIED, context, run_ranks
 from tests.support import Place, on_linux
 from zshard.storage.commit import lease
 
-pytestmark = pytest.mark.usefixtures("quick_leases")
+pytestmark = [pytest.mark.usefixtures("quick_leases"), on_both]
 OLD, NEW, NEXT = 1, 2, 3
 
 
@@ -118,7 +119,7 @@ def die(scenario, at, quirk):
 
 
 def killed_at(scenario, at, quirk=None):
-    process = context.Process(target=die, args=(scenario, at, quirk))
+    process = context.Process(target=in_a_child(die), args=(scenario, at, quirk))
     process.start()
     process.join()
     assert process.exitcode in (0, -9)

@@ -284,13 +284,18 @@ def test_an_outage_does_not_make_a_live_lease_look_dead(far, switch, proxy, hold
     assert attempt._lease.is_held()
 
 
-def test_a_janitor_does_not_count_an_outage_against_a_lease(s3, far, switch, holder):
+def test_a_janitor_does_not_count_an_outage_against_a_lease(s3, far, switch, holder, monkeypatch):
+    monkeypatch.setattr(lease, "DEAD_SECONDS", 2.0)
+    # One long wait, so that the outage ends long after the last request that it refused.
+    wait = timedelta(seconds=2.2)
+    backoff = {"init_backoff": wait, "max_backoff": wait}
+    far = Place(far.url, far.options | {"retry_config": {"max_retries": 1, "backoff": backoff}})
     _, own = holder
     own.off_for(60)
     time.sleep(0.1)  # for a heartbeat that is on its way
     janitor, step = Janitor(CHECKPOINT), (far / "1").store
     janitor.visit(step)
-    switch.off_for(1.2)
+    switch.off_for(2.1)
     janitor.visit(step)
     assert "1/_zshard.claim.0" in s3.files()
     time.sleep(lease.DEAD_SECONDS)

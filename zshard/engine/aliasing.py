@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -17,32 +18,42 @@ from zshard.geometry.box import Box
 
 _PAIRS_WORTH_SOLVING = 16  # among more neighbours than this, checking the data is simpler
 
-_Target = tuple[Request, NDArray]
-
 
 def require_intact(requests: Sequence[Request]) -> None:
     """After a read into host memory, check that no target was overwritten through another."""
-    for neighbours in _neighbours(requests):
-        pairs = itertools.combinations((view for _, view in neighbours), 2)
-        if len(neighbours) > _PAIRS_WORTH_SOLVING or any(share_memory(*pair) for pair in pairs):
-            for request, view in neighbours:
+    in_host_memory = [request for request in requests if isinstance(request.sink, HostBuffer)]
+    for neighbours in _neighbours(in_host_memory):
+        views = list(map(_view, neighbours))
+        pairs = itertools.combinations(views, 2)
+        if len(views) > _PAIRS_WORTH_SOLVING or any(share_memory(*pair) for pair in pairs):
+            for request, view in zip(neighbours, views, strict=True):
                 _require_stored(request, view)
 
 
-def _neighbours(requests: Sequence[Request]) -> Iterator[list[_Target]]:
+def _view(request: Request) -> NDArray:
+    assert isinstance(request.sink, HostBuffer)
+    return request.sink.view(Box(request.start, request.box.size))
+
+
+def _bounds(view: NDArray) -> tuple[int, int]:
+    if not (view.flags.c_contiguous and view.size and view.dtype.isnative):
+        return byte_bounds(view)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(view.data))  # twice as fast as NumPy's way
+    return start, start + view.nbytes
+
+
+def _neighbours(requests: Sequence[Request]) -> Iterator[list[Request]]:
     """Groups of targets whose ranges of addresses run into each other."""
-    targets = [
-        (request, request.sink.view(Box(request.start, request.box.size)))
-        for request in requests
-        if isinstance(request.sink, HostBuffer)
-    ]
-    group: list[_Target] = []
+    bounds = [_bounds(_view(request)) for request in requests]
+    group: list[Request] = []
     end = 0
-    for (start, stop), number in sorted((byte_bounds(t[1]), n) for n, t in enumerate(targets)):
+    for number in sorted(range(len(bounds)), key=bounds.__getitem__):
+        start, stop = bounds[number]
         if start >= end:
-            yield from [group] if len(group) > 1 else ()
+            if len(group) > 1:
+                yield group
             group = []
-        group.append(targets[number])
+        group.append(requests[number])
         end = max(end, stop)
     yield group
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from zshard.engine.buffers import HostBuffer
 from zshard.engine.executor.reads import check
-from zshard.engine.records import Compute, Read, ReadPattern
+from zshard.engine.records import Compute, ReadPattern, Record
 from zshard.engine.scratch import WINDOW, NDArray
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
@@ -32,6 +32,10 @@ class Cost(NamedTuple):
     def of(patterns: Iterable[ReadPattern]) -> Cost:
         lengths = [length for pattern in patterns for _, length in pattern.ranges]
         return Cost(sum(lengths), len(lengths))
+
+    @staticmethod
+    def total(costs: Iterable[Cost]) -> Cost:
+        return Cost(*map(sum, zip((0, 0), *costs, strict=True)))
 
 
 class Overlap(NamedTuple):
@@ -62,6 +66,11 @@ class Array(ABC):
         return secrets.token_hex(16)
 
     @property
+    def identity(self) -> str:
+        """What ranks compare, to tell that they have the same array. It must be cheap to get."""
+        return self.token
+
+    @property
     def read_signature(self) -> Hashable:
         """Equal for arrays that divide into the same windows, at the same cost."""
         return self
@@ -80,7 +89,7 @@ class Array(ABC):
         return None
 
     @abstractmethod
-    def resolve(self, position: Shape, box: Box) -> Read | Compute:
+    def resolve(self, position: Shape, box: Box) -> Record:
         """The record for at most a window of one chunk. Finding it may read metadata."""
 
     def cost(self, position: Shape, boxes: list[Box]) -> Cost:

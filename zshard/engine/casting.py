@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from zshard.engine.scratch import NDArray
+from zshard.engine.scratch import CACHED_ELEMENTS, NDArray
 from zshard.errors import MismatchError
 from zshard.geometry.box import Box
 from zshard.spec.dtypes import EXTENSION_FLOATS, DType
-
-_ELEMENTS = 1 << 17  # small enough for the temporaries to stay in cache
 
 
 def can_cast(source: DType, target: DType) -> bool:
@@ -26,7 +24,7 @@ def widened(data: NDArray, dtype: DType) -> NDArray:
 
 def cast(name: str, source: DType, target: DType, data: NDArray, out: NDArray) -> None:
     """Cast between carrier arrays. Floats may round, but not overflow; integers stay exact."""
-    for box in Box.whole(data.shape).split(_ELEMENTS):
+    for box in Box.whole(data.shape).split(CACHED_ELEMENTS):
         with np.errstate(all="ignore"):
             before = widened(data[box.slices], source)
             result = before.astype(target.numpy)

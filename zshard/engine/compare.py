@@ -11,10 +11,8 @@ import numpy as np
 from zshard.engine.array import Array
 from zshard.engine.casting import widened
 from zshard.engine.planner import ArraySource
-from zshard.engine.scratch import NDArray
+from zshard.engine.scratch import CACHED_ELEMENTS, NDArray
 from zshard.geometry.box import Box
-
-_ELEMENTS = 1 << 17
 
 
 class Gap(NamedTuple):
@@ -44,7 +42,7 @@ def gap_in(first: Array, second: Array, box: Box) -> Gap:
     ours = ArraySource(first, first.dtype, "first").fetch(box)
     theirs = ArraySource(second, second.dtype, "second").fetch(box)
     total = Gap()
-    for piece in Box.whole(box.size).split(_ELEMENTS):
+    for piece in Box.whole(box.size).split(CACHED_ELEMENTS):
         a, b = ours[piece.slices].ravel(), theirs[piece.slices].ravel()
         bitwise = int(np.count_nonzero(a != b)) if first.dtype == second.dtype else None
         if "opaque" in (first.dtype.family, second.dtype.family):
@@ -78,5 +76,10 @@ def _numeric_gap(a: NDArray, b: NDArray, changed: int | None) -> Gap:
         return Gap(a.size if changed is None else changed, largest, _norm(distance), reference)
 
 
-def are_equal(first: Array, second: Array, box: Box) -> bool:
-    return not any(gap_in(first, second, b).changed for b in comparison_boxes(first, second, box))
+def are_equal(first: Array, second: Array, box: Box | None = None) -> bool:
+    """In their shapes, and in their values: all of them, or those within a box."""
+    if first is second or first.shape != second.shape:
+        return first is second
+    whole = Box.whole(first.shape)
+    boxes = comparison_boxes(first, second, whole if box is None else box.intersect(whole))
+    return not any(gap_in(first, second, each).changed for each in boxes)

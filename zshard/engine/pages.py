@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import mmap
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -15,6 +16,7 @@ PAGE = 4096
 _HUGE_PAGE = 2 << 20
 _GAP = 32 << 10  # headers, rounding and small tensors between two neighbours
 _MADV_HUGEPAGE = 14
+_MADV_WIPEONFORK = 18  # since Linux 4.14
 _MADV_COLLAPSE = 25  # since Linux 6.1
 _madvise = ctypes.CDLL(None, use_errno=True).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -41,7 +43,7 @@ def _runs(allocations: Iterable[Bounds]) -> list[list[Bounds]]:
 
 
 def prefer_huge_pages(allocations: Iterable[Bounds]) -> None:
-    """Advise the kernel about memory that is about to be filled. No byte changes."""
+    """Advise Linux about memory that is about to be filled. No byte changes."""
     seams: set[int] = set()
     for run in _runs(allocations) if _are_allowed() else ():
         start, stop = run[0][0] + -run[0][0] % _HUGE_PAGE, run[-1][1] - run[-1][1] % _HUGE_PAGE
@@ -51,13 +53,13 @@ def prefer_huge_pages(allocations: Iterable[Bounds]) -> None:
     # Advice comes too late where two meet, since the allocator has written a header there.
     for page in seams:
         if _madvise(page, _HUGE_PAGE, _MADV_COLLAPSE) and ctypes.get_errno() == errno.ENOMEM:
-            return  # the kernel has none to spare, and each search for one is slow
+            return  # Linux has none to spare, and each search for one is slow
 
 
 def own_pages(size: int) -> NDArray[np.uint8]:
-    """Bytes that start on a page, and go back to the kernel when they are dropped.
+    """Bytes that start on a page, and go back to Linux when they are dropped.
 
-    NumPy's do neither. They start 16 bytes into a page, and on AMD Zen the kernel copies five times
+    NumPy's do neither. They start 16 bytes into a page, and on AMD Zen Linux copies five times
     slower when the destination is 1 to 31 bytes further into its page than the source. And malloc
     keeps what a thread has freed in that thread's arena, so memory would grow with each save.
     """
@@ -69,3 +71,12 @@ def own_pages(size: int) -> NDArray[np.uint8]:
         with suppress(OSError):
             memory.madvise(_MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)
+
+
+def keep_from_children(memory: NDArray[np.uint8]) -> bool:
+    """Give a forked child zeros in place of these own pages. False if the system cannot.
+
+    Pages that are shared with a child, such as a data loader's, are copied at their next write.
+    """
+    address = memory.ctypes.data
+    return sys.platform == "linux" and not _madvise(address, memory.nbytes, _MADV_WIPEONFORK)

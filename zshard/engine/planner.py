@@ -14,10 +14,12 @@ from zshard.engine.buffers import HostBuffer, Sink
 from zshard.engine.casting import cast
 from zshard.engine.executor.reads import Transfer, run_reads
 from zshard.engine.records import Compute
-from zshard.engine.scheduler import Advance, Work, batched, ignore, run
+from zshard.engine.scheduler import ITEM_BYTES, Advance, Work, batched, ignore, run
 from zshard.engine.scratch import NDArray, own_scratch, scratch_array
 from zshard.geometry.box import Box, Shape
 from zshard.spec.dtypes import DType
+
+_TASKS_FOR_A_THREAD = 4
 
 
 class Request(NamedTuple):
@@ -71,18 +73,23 @@ def _transfer(request: Request, window: _Placement) -> Transfer:
 
 def _execute(batch: Iterable[_Planned], advance: Advance) -> None:
     # Resolved here, in the task, since finding a chunk may take a read of its own.
-    run_reads([_transfer(request, window) for request, window in batch], advance)
+    run_reads((_transfer(request, window) for request, window in batch), advance)
 
 
 def read(requests: Sequence[Request], advance: Advance = ignore) -> None:
     """Fill every sink, on a pool of threads."""
     if stores := {request.array.store for request in requests}:
+        threads = max(store.read_threads for store in stores)
         most = min(store.task_bytes for store in stores)
+        if all(store.is_folder for store in stores):
+            # A task reads ahead only within itself, so there are just enough to share the work.
+            share = sum(request.nbytes + ITEM_BYTES for request in requests) // threads
+            most = max(most, share if threads == 1 else share // _TASKS_FOR_A_THREAD)
         work = [
             Work(partial(_execute, batch), sum(window.nbytes for _, window in batch))
             for batch in batched(_plan(requests), lambda planned: planned[1].nbytes, most)
         ]
-        run("read", work, threads=max(store.read_threads for store in stores), advance=advance)
+        run("read", work, threads=threads, advance=advance)
 
 
 def read_here(requests: Sequence[Request]) -> None:
@@ -97,12 +104,13 @@ def read_into(out: NDArray, array: Array, box: Box, dtype: DType) -> NDArray:
     return out
 
 
-def cost_of(array: Array) -> Cost:
-    boxes: dict[Shape, list[Box]] = defaultdict(list)
-    for window in array.windows(Box.whole(array.shape)):
-        boxes[window.position].append(window.source)
-    costs = [array.cost(position, inside) for position, inside in boxes.items()]
-    return Cost(sum(cost.nbytes for cost in costs), sum(cost.requests for cost in costs))
+def cost_of(array: Array, boxes: Iterable[Box] | None = None) -> Cost:
+    """Of reading some boxes, or else the whole array."""
+    by_chunk: dict[Shape, list[Box]] = defaultdict(list)
+    for box in [Box.whole(array.shape)] if boxes is None else boxes:
+        for window in array.windows(box):
+            by_chunk[window.position].append(window.source)
+    return Cost.total(array.cost(position, inside) for position, inside in by_chunk.items())
 
 
 @dataclass(frozen=True)

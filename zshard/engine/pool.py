@@ -17,11 +17,6 @@ from zshard.storage.cancellation import Cancellation
 T = TypeVar("T")
 
 
-def is_own_thread() -> bool:
-    """Whether zshard started this thread, so that its settings are not the caller's."""
-    return threading.current_thread().name.startswith("zshard-")
-
-
 class Pool:
     """Threads for Dask's local scheduler.
 

@@ -15,7 +15,7 @@ from zshard.geometry.box import Box, Shape, flat_index, row_major_strides
 from zshard.spec.chunk import CHECKSUM, Tiling
 
 # Reading over a smaller gap is cheaper than another request.
-_GAP_BYTES = 32 << 10
+GAP_BYTES = 32 << 10
 # A thin column has a segment for each row. Patterns as large as that are not cached.
 _SEGMENTS_CACHED, _TILES_CACHED = 80, 512
 
@@ -153,7 +153,7 @@ def _spans(box: Box, strides: Shape, itemsize: int, most: int) -> Iterator[_Span
     if dims := [dim for dim, size in enumerate(box.size) if size > 1]:
         dim = max(dims, key=strides.__getitem__)
         inner = length - (box.size[dim] - 1) * strides[dim]
-        sparse = strides[dim] - inner > _GAP_BYTES
+        sparse = strides[dim] - inner > GAP_BYTES
         if sparse or length > most:
             step = 1 if sparse or inner >= most else (most - inner) // strides[dim] + 1
             stop = box.stop[dim]

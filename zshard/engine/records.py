@@ -7,7 +7,7 @@ it. The rest says which object it is about.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from zshard.engine.buffers import Source
 from zshard.geometry.box import Box, Shape
@@ -106,9 +106,28 @@ class Compute(NamedTuple):
     """A box that takes arithmetic, or another library. `function(*inputs, out)` fills it."""
 
     function: Callable[..., None]
-    inputs: tuple[Read | Compute, ...]
+    inputs: tuple[Record, ...]
     shape: Shape
     itemsize: int
+
+
+class Part(NamedTuple):
+    """A record that fills a box, with the box's dims put in the order of `axes`, and reshaped."""
+
+    record: Record
+    box: Box
+    axes: Shape | None = None
+
+
+class Gather(NamedTuple):
+    """A box of a view, whose parts are each read straight into place."""
+
+    parts: tuple[Part, ...]
+    shape: Shape
+    itemsize: int
+
+
+Record: TypeAlias = Read | Compute | Gather
 
 
 class Window(NamedTuple):
@@ -130,6 +149,7 @@ class WritePattern(NamedTuple):
     """How to write any chunk of one shape and tiling."""
 
     tiling: Tiling
+    shape: Shape  # of the elements that it holds
     bands: list[Band]
     compression: str | None
 

@@ -13,10 +13,9 @@ from zshard.engine.array import Array
 from zshard.engine.casting import widened
 from zshard.engine.planner import ArraySource
 from zshard.engine.scheduler import Advance, Work, batched, run
-from zshard.engine.scratch import NDArray
+from zshard.engine.scratch import CACHED_ELEMENTS, NDArray
 from zshard.geometry.box import Box, Shape
 
-_ELEMENTS = 1 << 17  # small enough for the temporaries to stay in cache
 _WAITING_BYTES = 64 << 20  # the most that the summaries of windows take before they are merged
 _SUMMARY_BYTES = 32  # for each element of a result
 
@@ -132,7 +131,7 @@ def _summarise_window(
     advance(data.nbytes)
     parts = (
         (part, reduction.summarise(widened(data[part.slices], array.dtype), axes))
-        for part in Box.whole(box.size).split(_ELEMENTS)
+        for part in Box.whole(box.size).split(CACHED_ELEMENTS)
     )
     with np.errstate(all="ignore"):
         return _merged(reduction, box.size, axes, parts)

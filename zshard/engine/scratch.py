@@ -15,6 +15,8 @@ NDArray: TypeAlias = np.ndarray[Any, Any]
 
 # The most tensor data that one step of a task holds. It bounds every buffer in the engine.
 WINDOW = 8 << 20
+# Arithmetic goes through this many elements at a time, so that its temporaries stay in cache.
+CACHED_ELEMENTS = 1 << 17
 
 
 class _Buffers(threading.local):

@@ -21,4 +21,4 @@ def write_pattern(tiling: Tiling, shape: Shape, compression: str | None) -> Writ
         return Band(tiles.size, numbers, [Window(box.size, box.intersect(chunk)) for box in boxes])
 
     bands = Box.whole(tiling.stored).split(WINDOW // tiling.tile_bytes)
-    return WritePattern(tiling, list(map(band, bands)), compression)
+    return WritePattern(tiling, shape, list(map(band, bands)), compression)

@@ -49,7 +49,7 @@ class Grid:
     def counts(self) -> Shape:
         return tuple(map(len, self.starts))
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.counts)
 

@@ -35,6 +35,7 @@ class Shard(NamedTuple):
     pieces: tuple[ShardPiece, ...]
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def whole(shape: Shape) -> Shard:
         return _shard(Layout((), ((),) * len(shape)), shape, ())
 

@@ -135,7 +135,7 @@ class ArraySpec:
             "zarr_format": 3,
             "node_type": "array",
             "shape": list(self.grid.shape),
-            "data_type": self.dtype.zarr_name,
+            "data_type": self.dtype.zarr_type,
             "fill_value": self.dtype.zarr_fill,
             "chunk_grid": grid,
             "chunk_key_encoding": _named("default", separator="."),

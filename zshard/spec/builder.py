@@ -15,6 +15,7 @@ from zshard.errors import UnsupportedValueError
 from zshard.geometry.grid import Grid
 from zshard.spec import limits, values
 from zshard.spec.dtypes import DType
+from zshard.spec.files import FileEntry
 from zshard.spec.manifest import ArrayEntry, Catalog, Framework, Manifest, RankDocument
 from zshard.spec.values import Encoded, Json
 from zshard.tree import trees
@@ -42,10 +43,9 @@ class SidecarNode:
     pointer: Json
 
 
-class _DocumentBuilder(Generic[K]):
-    def __init__(self, save_id: str, scope: int, compression: str | None) -> None:
-        self.save_id, self.compression = save_id, compression
-        self.catalog = Catalog(save_id, scope)
+class CatalogBuilder(Generic[K]):
+    def __init__(self, catalog: Catalog, compression: str | None) -> None:
+        self.catalog, self.compression = catalog, compression
         self._numbers: dict[K, int] = {}
 
     def array(self, key: K, path: Path, dtype: DType, grid: Grid, framework: Framework) -> Encoded:
@@ -59,10 +59,10 @@ class _DocumentBuilder(Generic[K]):
         return dict(zip(self._numbers, self.catalog.entries, strict=True))
 
 
-class RankDocumentBuilder(_DocumentBuilder[K]):
+class RankDocumentBuilder(CatalogBuilder[K]):
     def __init__(self, save_id: str, rank: int, compression: str | None) -> None:
-        super().__init__(save_id, rank + 1, compression)
-        self.rank = rank
+        super().__init__(Catalog(save_id, rank + 1), compression)
+        self.save_id, self.rank = save_id, rank
         self.values: dict[str, Json] = {}
 
     def add_value(self, number: int, tree: object) -> None:
@@ -73,7 +73,7 @@ class RankDocumentBuilder(_DocumentBuilder[K]):
         return RankDocument(self.catalog, self.values, table)
 
 
-class ManifestBuilder(_DocumentBuilder[K]):
+class ManifestBuilder(CatalogBuilder[K]):
     """Set `tree` to the state's containers, around `Encoded` values and this builder's leaves."""
 
     def __init__(
@@ -85,9 +85,10 @@ class ManifestBuilder(_DocumentBuilder[K]):
         attrs: Json,
         text_keys: bool = False,
     ) -> None:
-        super().__init__(secrets.token_hex(16), 0, compression)
-        self.packed = packed
+        super().__init__(Catalog(), compression)
+        self.save_id, self.packed = secrets.token_hex(16), packed
         self.tree: object = None
+        self.files: list[FileEntry] = []
         self._world_size, self._attrs, self._text_keys = world_size, attrs, text_keys
         self._sidecars = 0
         self._inlined: dict[int, Encoded] = {}
@@ -121,7 +122,8 @@ class ManifestBuilder(_DocumentBuilder[K]):
 
     def draft(self) -> Manifest:
         """A manifest that names the same files as the real one will, and holds no values."""
-        return Manifest(self.save_id, 1, self.packed, encode_attrs(None), self.catalog, None, False)
+        attrs, files = encode_attrs(None), tuple(self.files)
+        return Manifest(self.save_id, 1, self.packed, attrs, self.catalog, None, False, files)
 
     def build(self) -> Manifest:
         def resolved(_: Path, leaf: object) -> object:
@@ -129,12 +131,14 @@ class ManifestBuilder(_DocumentBuilder[K]):
                 return self._inlined.get(leaf.number, Encoded(leaf.pointer))
             return leaf
 
+        tree = trees.map_leaves(resolved, self.tree) if self._sidecars else self.tree
         return Manifest(
             save_id=self.save_id,
             world_size=self._world_size,
             packed=self.packed,
             attrs=self._attrs,
             catalog=self.catalog,
-            tree=values.encode(trees.map_leaves(resolved, self.tree)),
+            tree=values.encode(tree),
             text_keys=self._text_keys,
+            files=tuple(self.files),
         )

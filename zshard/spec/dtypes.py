@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +25,7 @@ EXTENSION_FLOATS = {
     "float8_e8m0fnu": 1,
 }
 _NUMPY_PREFIX = "numpy:"
+_ZARR_STRINGS = {"<U": "fixed_length_utf32", "|S": "null_terminated_bytes"}
 
 
 class DType(NamedTuple):
@@ -56,17 +59,22 @@ class DType(NamedTuple):
         return not self.name.startswith(_NUMPY_PREFIX)
 
     @property
-    def zarr_name(self) -> str:
+    def zarr_type(self) -> object:
+        """Its `data_type`. zarr-python cannot list a group that holds one of Zarr's `r<N>`."""
         if self.family != "opaque":
             return self.name
-        return f"{'uint' if self.carrier.kind == 'u' else 'r'}{8 * self.itemsize}"
+        if self.carrier.kind == "u":
+            return f"uint{8 * self.itemsize}"
+        kind = _ZARR_STRINGS.get(self.numpy.str[:2], "raw_bytes")
+        return {"name": kind, "configuration": {"length_bytes": self.itemsize}}
 
     @property
     def zarr_fill(self) -> object:
         if self.name in EXTENSION_FLOATS:
             return "0x" + "00" * self.itemsize
         if self.family == "opaque" and self.carrier.kind == "V":
-            return [0] * self.itemsize
+            is_string = self.numpy.str[:2] in _ZARR_STRINGS
+            return "" if is_string else base64.b64encode(bytes(self.itemsize)).decode()
         return {"bool": False, "complex": [0, 0]}.get(self.family, 0)
 
 
@@ -128,19 +136,23 @@ def verbatim(dtype: np.dtype[np.generic]) -> DType:
     raise UnsupportedValueError(f"NumPy dtype {dtype} cannot be stored; convert it to numbers")
 
 
-def float_option(value: object) -> DType | None:
-    """Read one float type from a `dtype=` argument: a name, or a NumPy or torch dtype."""
-    if value is None:
-        return None
+def option(value: object) -> DType:
+    """Read a type as users give it: a name, or a NumPy or torch dtype."""
     if isinstance(value, str) or type(value).__module__ == "torch":
         name = str(value).removeprefix("torch.")
         aliases = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "half": "float16"}
-        dtype = named(aliases.get(name, name))
-    else:
-        try:
-            dtype = of_numpy(np.dtype(value))  # type: ignore[call-overload]
-        except (TypeError, ValueError):
-            raise UnsupportedValueError(f"dtype={value!r} is not a dtype") from None
+        return named(aliases.get(name, name))
+    with suppress(TypeError, ValueError):
+        if value is not None:  # which NumPy takes for float64
+            return of_numpy(np.dtype(value))  # type: ignore[call-overload]
+    raise UnsupportedValueError(f"dtype={value!r} is not a dtype")
+
+
+def float_option(value: object) -> DType | None:
+    """One float type from a `dtype=` argument."""
+    if value is None:
+        return None
+    dtype = option(value)
     if dtype.family != "float":
         raise UnsupportedValueError(
             f"dtype= casts floating-point tensors to another float type, not to {dtype.name}"

@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import accumulate
 from operator import lt
 from urllib.parse import quote, unquote
 
@@ -12,10 +14,12 @@ from zshard.tree.trees import Path
 
 METADATA = "zarr.json"
 FOOTER_SUFFIX = ".sum"
+KEY_BYTES = 700  # S3 allows 1,024, the user's prefix included
 
+_PRIVATE = "_zshard-"
 _LEVEL_BYTES = 200
-_KEY_BYTES = 700  # S3 allows 1,024, the user's prefix included
-_SAFE_LEVEL = re.compile(r"(?!\.+\Z)[A-Za-z0-9_.%~=,@-]{1,255}")
+_SAFE_LEVEL = r"(?!\.+(?:/|\Z))[A-Za-z0-9_.%~=,@-]{1,255}"
+_SAFE_KEY = re.compile(f"{_SAFE_LEVEL}(?:/{_SAFE_LEVEL})*+")
 _RESERVED = re.compile(r"__|_zshard|zarr\.json\Z", re.IGNORECASE)
 
 
@@ -34,7 +38,7 @@ def chunk_position(name: str, grid: Grid) -> Shape | None:
 
 def private_folder(save_id: str) -> str:
     """The group for what is not a shared array: packs, their table, and each rank's values."""
-    return f"_zshard-{save_id}"
+    return _PRIVATE + save_id
 
 
 def rank_folder(save_id: str, rank: int) -> str:
@@ -51,17 +55,20 @@ def table_key(save_id: str) -> str:
 
 def display_name(folder: str) -> str:
     """The name of the array in a folder, for messages."""
-    return unquote(folder.rpartition("/")[2] if folder.startswith(private_folder("")) else folder)
+    return unquote(folder.rpartition("/")[2] if folder.startswith(_PRIVATE) else folder)
 
 
-def ancestors(folder: str) -> list[str]:
-    levels = folder.split("/")
-    return ["/".join(levels[:depth]) for depth in range(1, len(levels))]
+def ancestors(folders: Iterable[str]) -> list[str]:
+    """The folders above any of these, each before those below it."""
+    found: dict[str, None] = {}
+    for parent in dict.fromkeys(folder.rpartition("/")[0] for folder in folders):
+        found |= dict.fromkeys(accumulate(parent.split("/"), "{}/{}".format) if parent else ())
+    return list(found)
 
 
 def is_safe(folder: str) -> bool:
     """Whether a stored key stays inside its checkpoint."""
-    return all(map(_SAFE_LEVEL.fullmatch, folder.split("/")))
+    return _SAFE_KEY.fullmatch(folder) is not None
 
 
 @lru_cache(maxsize=256)  # a path's levels are escaped to measure it, and again to name it
@@ -85,7 +92,7 @@ class Folders:
         self._taken: set[str] = set()
 
     def array(self, path: Path) -> str:
-        if sum(len(escape(str(key))) + 1 for key in path) > _KEY_BYTES or not path:
+        if sum(len(escape(str(key))) + 1 for key in path) > KEY_BYTES or not path:
             return self._claim(self._root, "/".join(map(str, path)))
         return self._claim(self._group(path[:-1]), path[-1])
 

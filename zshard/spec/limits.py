@@ -8,6 +8,7 @@ TILES_PER_CHUNK = 1 << 24
 UNEVEN_EDGES = 1 << 22  # in all the distinct rectilinear grids of one document
 COMPRESSED_TILE_BYTES = 16 << 20
 WORLD_SIZE = 1 << 24
+FILE_BYTES = 1 << 30  # of one file beside the arrays, which is read whole
 
 INLINE_VALUE_BYTES = 4096  # a larger plain value lives outside the manifest
 

@@ -7,14 +7,16 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from zshard.errors import CorruptCheckpointError, UnsupportedValueError, ZshardError
 from zshard.geometry.grid import Grid
-from zshard.spec import keys, limits
+from zshard.spec import files, keys, limits
 from zshard.spec.array_spec import GROUP_METADATA, ArraySpec, count_uneven_edges
 from zshard.spec.chunk import crc32c
 from zshard.spec.dtypes import DType
+from zshard.spec.files import FileEntry
 from zshard.spec.limits import is_within
 from zshard.spec.tiling import choose_spec
 from zshard.spec.values import Json, canonical, decode
@@ -37,7 +39,8 @@ class ArrayEntry(NamedTuple):
 class Catalog:
     """The arrays of one document: the manifest (scope 0), or a rank's (scope rank + 1)."""
 
-    def __init__(self, save_id: str, scope: int = 0) -> None:
+    def __init__(self, save_id: str = "", scope: int = 0) -> None:
+        """Only a rank's needs the save id, which is in the names of its folders."""
         self.entries: list[ArrayEntry] = []
         self.chunks = 0
         self.scope = scope
@@ -58,6 +61,10 @@ class Catalog:
         self.entries.append(ArrayEntry(folder, spec, framework, self.scope, self.chunks))
         self.chunks += spec.grid.size
 
+    @property
+    def folders(self) -> list[str]:
+        return [entry.folder for entry in self.entries]
+
     def to_json(self) -> Json:
         specs = dict.fromkeys(entry.spec for entry in self.entries)
         numbers = {spec: number for number, spec in enumerate(specs)}
@@ -71,7 +78,7 @@ class Catalog:
     def from_json(document: Json, save_id: str, scope: int = 0) -> Catalog:
         if excess := _excess_edges(document["forms"]):
             raise ValueError(excess)
-        specs = [ArraySpec.from_json(spec) for spec in document["forms"]]
+        specs = [_spec(json.dumps(spec)) for spec in document["forms"]]
         catalog = Catalog(save_id, scope)
         for folder, number, framework in document["arrays"]:
             if not keys.is_safe(folder):
@@ -80,6 +87,12 @@ class Catalog:
                 raise ValueError(f"the entry of {folder!r} is invalid")
             catalog._append(folder, specs[number], framework)
         return catalog
+
+
+@lru_cache(maxsize=256)
+def _spec(text: str) -> ArraySpec:
+    """One object for every checkpoint of a run, so that what follows from it stays worked out."""
+    return ArraySpec.from_json(json.loads(text))
 
 
 def _excess_edges(specs: Json) -> str | None:
@@ -96,6 +109,7 @@ class Manifest(NamedTuple):
     catalog: Catalog
     tree: Json
     text_keys: bool
+    files: tuple[FileEntry, ...] = ()
 
     def encode(self) -> bytes:
         return encode_document(
@@ -106,6 +120,7 @@ class Manifest(NamedTuple):
                 "text_keys": self.text_keys,
                 "attrs": self.attrs,
                 "tree": self.tree,
+                **({"files": files.to_json(self.files)} if self.files else {}),
                 **self.catalog.to_json(),
             }
         )
@@ -126,7 +141,8 @@ class Manifest(NamedTuple):
             catalog = Catalog.from_json(body, save_id)
             packed = {"plain": False, "packed": True}[body["layout"]]
             attrs, tree, text_keys = body["attrs"], body["tree"], body["text_keys"] is True
-            return Manifest(save_id, world_size, packed, attrs, catalog, tree, text_keys)
+            listed = files.from_json(body.get("files", {}))
+            return Manifest(save_id, world_size, packed, attrs, catalog, tree, text_keys, listed)
 
 
 class RankDocument(NamedTuple):
@@ -149,15 +165,26 @@ class RankDocument(NamedTuple):
 
 
 def encode_document(body: dict[str, Json]) -> bytes:
-    body = {"version": VERSION, **body}
-    attributes = {"zshard": {**body, "checksum": _checksum(body)}}
-    data = canonical({**GROUP_METADATA, "attributes": attributes}).encode()
+    # Each field is encoded once, for both the checksum and the file.
+    fields = _each_encoded({"version": VERSION, **body})
+    fields["checksum"] = canonical(_checksum(_joined(fields)))
+    attributes = _joined({"zshard": _joined(fields)})
+    data = _joined(_each_encoded(GROUP_METADATA) | {"attributes": attributes}).encode()
     if len(data) > limits.DOCUMENT_BYTES:
         raise UnsupportedValueError(
             f"this state's names and plain values take {len(data):,} bytes, over the limit of "
             f"{limits.DOCUMENT_BYTES:,}; store large values as arrays"
         )
     return data
+
+
+def _each_encoded(document: dict[str, Json]) -> dict[str, str]:
+    return {key: canonical(value) for key, value in document.items()}
+
+
+def _joined(fields: dict[str, str]) -> str:
+    """The canonical JSON of an object, from that of its values."""
+    return "{" + ",".join(f"{canonical(key)}:{fields[key]}" for key in sorted(fields)) + "}"
 
 
 def is_bare_zarr(data: bytes) -> bool:
@@ -178,13 +205,13 @@ def decode_document(data: bytes, where: str) -> dict[str, Json]:
             f"{where} has format version {body['version']}, and this zshard reads up to "
             f"version {VERSION}; upgrade zshard"
         )
-    if body.pop("checksum") != _checksum(body) or body["version"] != VERSION:
+    if body.pop("checksum") != _checksum(canonical(body)) or body["version"] != VERSION:
         raise ValueError("it fails its checksum")
     return body
 
 
-def _checksum(body: Json) -> str:
-    return f"{crc32c(canonical(body).encode()):08x}"
+def _checksum(text: str) -> str:
+    return f"{crc32c(text.encode()):08x}"
 
 
 _MALFORMED = (

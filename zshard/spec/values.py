@@ -10,9 +10,11 @@ import math
 import pathlib
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from enum import Enum
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -20,12 +22,14 @@ import numpy as np
 
 from zshard.errors import UnsupportedValueError
 from zshard.spec import dtypes
-from zshard.tree.trees import NESTING, Group, Path, Tree, descend, name_of
+from zshard.tree import structs
+from zshard.tree.trees import NESTING, Group, Path, Tree, descend, name_of, require_room_below
 
 Json: TypeAlias = Any
 Readers: TypeAlias = Mapping[str, Callable[[Json], object]]
 
 _EXACT_IN_JSON = 1 << 53
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})  # in a document
 
 
 @dataclass(frozen=True)
@@ -206,7 +210,11 @@ def encode(value: Tree, path: Path = ()) -> Json:
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device", "Size"):
         held = tuple(value) if kind.__name__ == "Size" else str(value).removeprefix("torch.")
         return encode(TorchValue(kind.__name__, held), path)
-    if isinstance(value, np.generic | np.dtype):
+    if isinstance(value, Enum):
+        return encode(without_enum(value), path)
+    if structs.is_struct(value):
+        return encode(structs.fields_of(value), path)
+    if isinstance(value, (np.generic, np.dtype)):
         kind = np.generic if isinstance(value, np.generic) else np.dtype
     try:
         if kind in _SIMPLE:
@@ -225,9 +233,48 @@ def encode(value: Tree, path: Path = ()) -> Json:
     return {tag: [encode(part, path) for part in leading] + _encode_members(value, path)}
 
 
+def without_enum(value: object) -> object:
+    """An enum's value, or its name if that value cannot be stored. Anything else as it is."""
+    if not isinstance(value, Enum):
+        return value
+    try:
+        encode(value.value)
+    except UnsupportedValueError:
+        others = (member.value for member in type(value))
+        if any(type(other) is str and other == value.name for other in others):
+            raise UnsupportedValueError(
+                f"cannot store {value!r:.200}: its value is not plain data, and its name is the "
+                "value of another member"
+            ) from None
+        return value.name
+    return without_enum(value.value)
+
+
+def require_plain_keys(keys: Collection[object], path: Path) -> None:
+    """A dict's keys, or a set's members, must be hashable and distinct when they are read."""
+    if _AS_THEY_ARE.issuperset(map(type, keys)):
+        return
+    read = [decode(encode(key, (*path, key))) for key in keys]
+    with suppress(TypeError):
+        if len(set(read)) == len(read):
+            return
+    raise UnsupportedValueError(
+        f"cannot store {name_of(path)!r}: its keys would not be hashable and distinct as plain "
+        "data; use strings or numbers in place of its dataclasses and enums"
+    )
+
+
 def _encode_members(value: object, path: Path) -> list[Json]:
+    if isinstance(value, dict | set | frozenset):
+        require_plain_keys(value, path)
     if isinstance(value, dict):
-        return [encode(part, descend(path, pair[0])) for pair in value.items() for part in pair]
+        flat = []
+        if value:
+            require_room_below(path)
+        for key, member in value.items():
+            below = (*path, key)
+            flat += [encode(key, below), encode(member, below)]
+        return flat
     if not isinstance(value, list | tuple | deque | set | frozenset):
         return []
     members = [encode(member, descend(path, index)) for index, member in enumerate(value)]
@@ -237,18 +284,21 @@ def _encode_members(value: object, path: Path) -> list[Json]:
 
 def decode(document: Json, readers: Readers | None = None, depth: int = 0) -> Tree:
     """The value that `encode` wrote. `readers` gives meaning to further tags."""
-    kind = type(document)
-    if document is None or kind in (str, int, bool):
+    if (kind := type(document)) in _AS_THEY_ARE:
         return document
     if depth > NESTING:
         raise ValueError(f"it is nested deeper than the limit of {NESTING} levels")
     if kind is list:
-        return [decode(member, readers, depth + 1) for member in document]
+        return _decode_members(document, readers, depth + 1)
     ((tag, body),) = document.items()
     if tag in _COMPOSITE_READERS:
-        return _COMPOSITE_READERS[tag]([decode(member, readers, depth + 1) for member in body])
+        return _COMPOSITE_READERS[tag](_decode_members(body, readers, depth + 1))
     if readers and tag in readers:
         return readers[tag](body)
     if tag not in _SIMPLE_READERS:
         raise ValueError(f"it has a value of unknown type {tag!r}")
     return _SIMPLE_READERS[tag](body)
+
+
+def _decode_members(members: Json, readers: Readers | None, depth: int) -> list[Tree]:
+    return [m if type(m) in _AS_THEY_ARE else decode(m, readers, depth) for m in members]

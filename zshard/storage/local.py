@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from zshard.storage import posix
 from zshard.storage.commit.by_rename import ByRename
 from zshard.storage.failures import failing_as, failure
-from zshard.storage.store import TEMPORARY, Blob, Producer, Range, Store, Write
+from zshard.storage.store import TEMPORARY, Blob, Producer, Range, Store, Write, folders_of
 
 _OPEN_FILES = 32
 _WRITEBACK_BYTES = 4 << 20
@@ -21,14 +21,17 @@ _without_renames: set[str] = set()
 
 
 class LocalStore(Store):
-    write_threads = 4
+    is_folder = True
+    streams = 2  # one is tiled while the other waits for the disk
     task_bytes = 32 << 20
     step_bytes = 1 << 20  # so that it stays in the CPU's cache
 
     def __init__(self, path: str) -> None:
         self.url = path
         cores = posix.cores_per_rank()
-        self.read_threads, self.streams = min(cores, 8), min(cores, 2)
+        self.read_threads = min(cores, 8)
+        # Two keep a disk busy. More than there are cores would push training off its own.
+        self.write_threads = min(max(cores, 2), 4)
 
     @property
     def commits(self) -> ByRename:
@@ -100,7 +103,7 @@ class LocalStore(Store):
         return [name for name in found if found[name]], [name for name in found if not found[name]]
 
     def delete(self, keys: Sequence[str]) -> None:
-        folders = {folder for key in keys for folder in _folders_of(key)}
+        folders = {folder for key in keys for folder in folders_of(key)}
         with failing_as("delete from", self.url):
             for key in keys:
                 # A temporary file does no harm, and some mounts delete nothing.
@@ -126,10 +129,6 @@ def _move_by_copying(old: str, new: str) -> None:
         os.fsync(target.fileno())
     with suppress(OSError):
         os.unlink(old)
-
-
-def _folders_of(key: str) -> list[str]:
-    return [key[:at] for at, character in enumerate(key) if character == "/"]
 
 
 class _File:
@@ -193,7 +192,7 @@ class _Batch:
         path = _temporary(final) if by_rename else final
         with failing_as("write", final):
             # Never make the root folder: if it is gone, the save was abandoned and must fail.
-            for folder in _folders_of(key):
+            for folder in folders_of(key):
                 if folder not in self._folders:
                     with suppress(FileExistsError):
                         os.mkdir(f"{self._root}/{folder}")
@@ -206,7 +205,7 @@ class _Batch:
                 written += len(view)
                 while view:
                     view = view[os.write(fd, view) :]
-                # Only whole stretches: the kernel would write a part-filled large page twice.
+                # Only whole stretches: Linux would write a part-filled large page twice.
                 if (whole := written - written % _WRITEBACK_BYTES) > sent:
                     posix.start_writeback(fd, sent := whole)
             posix.start_writeback(fd)

@@ -55,6 +55,6 @@ def locate(path: Location, options: StorageOptions = None) -> Store:
     return ObjectStore(Bucket(f"{_SCHEMES[scheme]}://{host}", options or {}), "/".join(levels))
 
 
-def locate_second(path: Location, own: StorageOptions, firsts: StorageOptions) -> Store:
-    """The second of two paths, which takes the first's options unless it has its own."""
-    return locate(path, firsts if own is None else own)
+def second_options(own: StorageOptions, firsts: StorageOptions) -> StorageOptions:
+    """The second of two paths takes the first's options, unless it has its own."""
+    return firsts if own is None else own

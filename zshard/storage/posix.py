@@ -132,6 +132,16 @@ def folder_lock(path: str) -> Iterator[None]:
 
 
 def cores_per_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max((cores or 1) // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
+    """This rank's share of its launcher's cores, but no more than the rank itself may use."""
+    own = _cores_of(os.getpid()) or set(range(os.cpu_count() or 1))
+    text = os.environ.get("LOCAL_WORLD_SIZE", "")
+    ranks = max(int(text) if text.isdecimal() else 1, 1)
+    share = len(own | _cores_of(os.getppid())) // ranks
+    return max(min(share, len(own)), 1)
+
+
+def _cores_of(process: int) -> set[int]:
+    try:
+        return os.sched_getaffinity(process)
+    except (OSError, AttributeError):  # macOS has no such call, and a launcher may have ended
+        return set()

@@ -100,6 +100,10 @@ class History:
     last_outage: float = -math.inf  # by time.monotonic()
     region: str | None = None
 
+    def note_trouble(self, began: float, until: float) -> None:
+        if until - began >= OUTAGE_SECONDS:
+            self.last_outage = max(self.last_outage, until)
+
 
 def _patience(policy: Policy, history: History) -> float:
     doubtful = not history.answered and policy.max_retries is None
@@ -122,8 +126,7 @@ def with_retries(attempt: Callable[[Fault | None], T], policy: Policy, history: 
                 raise
             if trouble_began is None:  # not from the try's start, since an upload may be long
                 trouble_began = began if fault.seconds is None else now - fault.seconds
-            if now - trouble_began >= OUTAGE_SECONDS:
-                history.last_outage = now
+            history.note_trouble(trouble_began, now)
             retries += fault.retries + 1
             left = trouble_began + _patience(policy, history) - now
             spent = policy.max_retries is not None and retries > policy.max_retries
@@ -131,6 +134,8 @@ def with_retries(attempt: Callable[[Fault | None], T], policy: Policy, history: 
                 raise
         else:
             history.answered = True
+            if trouble_began is not None:  # it may have gone on for all of the last wait
+                history.note_trouble(trouble_began, began)
             return result
         # Outside the handler, so that an interrupt carries no error with secrets in it.
         waiting.wait(min(next(waits), left))

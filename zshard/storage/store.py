@@ -7,6 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
+from itertools import accumulate
 from typing import Protocol, TypeVar
 
 from zshard.errors import CorruptCheckpointError
@@ -55,6 +56,7 @@ class Store(ABC):
     """
 
     url: str
+    is_folder = False  # if so, `url` is its path, and the kernel may use its files directly
     read_threads: int
     write_threads: int
     streams: int  # how many packs one rank writes at once
@@ -183,3 +185,8 @@ def read_bytes(blob: Blob, start: int, length: int) -> bytes:
     if length:
         blob.read([(start, memoryview(buffer))])
     return bytes(buffer)
+
+
+def folders_of(key: str) -> list[str]:
+    """The keys of the folders that lead to an object, outermost first."""
+    return list(accumulate(key.split("/")[:-1], "{}/{}".format))

@@ -42,7 +42,7 @@ class Renaming:
             return tree
         entries: list[tuple[Path, object]] = []
         sources: dict[str, str] = {}
-        for path, leaf in trees.leaves(tree):
+        for path, leaf in trees.leaves_and_subclasses(tree):
             old = trees.name_of(path)
             new = self._checked_name(old)
             if sources.setdefault(new, old) != old:
@@ -110,7 +110,7 @@ def _respell(path: Path, name: str) -> Path:
 def _carry_types(old_tree: Tree, new_tree: Tree, entries: list[tuple[Path, object]]) -> Tree:
     """Give each renamed dict the type of the dict that its members came from."""
     origins: dict[Path, Tree] = {}
-    for (old, _), (new, _) in zip(trees.leaves(old_tree), entries, strict=True):
+    for (old, _), (new, _) in zip(trees.leaves_and_subclasses(old_tree), entries, strict=True):
         for up in range(1, min(len(old), len(new)) + 1):
             if new[:-up] not in origins:
                 origins[new[:-up]] = trees.at(old_tree, old[:-up])

@@ -41,7 +41,10 @@ class _ByPatterns:
 
 
 class _ByFunction:
-    """A function is asked only about leaves: "no bias in its name" is true of most groups."""
+    """A function is asked only about leaves: "no bias in its name" is true of most groups.
+
+    A tensor subclass is one leaf to it, as a plain tensor would be.
+    """
 
     def __init__(self, function: Callable[[str], object]) -> None:
         self._function = function
@@ -68,14 +71,14 @@ class _ByFunction:
         return True in answers
 
     def _answers(self, name: str, outline: Tree) -> set[bool]:
-        paths = (path for path, _ in trees.leaves(outline, (name,)))
+        paths = (path for path, _ in trees.leaves_and_subclasses(outline, (name,)))
         return {bool(self._function(trees.name_of(path))) for path in paths}
 
     def covers(self, name: str, is_group: bool, outline: Tree) -> bool:
         return not is_group and name not in self._groups and True in self._answers(name, outline)
 
 
-def _chooser(select: Select) -> _ByPatterns | _ByFunction | None:
+def _chooser(select: Select, option: str) -> _ByPatterns | _ByFunction | None:
     if select is None:
         return None
     if callable(select):
@@ -85,7 +88,7 @@ def _chooser(select: Select) -> _ByPatterns | _ByFunction | None:
     patterns = [pattern for pattern in given if isinstance(pattern, str)]
     if not patterns or len(patterns) < len(given):
         raise UnsupportedValueError(
-            "select= takes a pattern or a list of patterns, or a function of the name, "
+            f"{option}= takes a pattern or a list of patterns, or a function of the name, "
             f"not {select!r:.200}"
         )
     return _ByPatterns(patterns)
@@ -94,8 +97,10 @@ def _chooser(select: Select) -> _ByPatterns | _ByFunction | None:
 class Selection:
     """Prunes and renames a tree, and can then tell which targets must be loaded from it."""
 
-    def __init__(self, select: Select = None, rename: Rename = None) -> None:
-        self._chooser = _chooser(select)
+    def __init__(
+        self, select: Select = None, rename: Rename = None, option: str = "select"
+    ) -> None:
+        self._chooser = _chooser(select, option)
         self._renaming = Renaming(rename)
 
     @property
@@ -150,7 +155,8 @@ class Selection:
 
 
 def _prune(chooser: _ByPatterns | _ByFunction, node: Tree, path: Path, chosen: bool) -> Tree:
-    members = list(trees.children(node) or ())
+    is_leaf = isinstance(chooser, _ByFunction) and trees.is_subclass(node)
+    members = [] if is_leaf else list(trees.children(node) or ())
     if path and chooser.chooses(trees.name_of(path), node, bool(members)):
         chosen = True
     # Below a chosen group there is nothing to learn, except that another pattern matches too.

@@ -6,13 +6,14 @@ import copy
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from zshard.errors import MismatchError, UnsupportedValueError
 
 Path = tuple[Hashable, ...]
 Tree: TypeAlias = Any  # nested containers, with leaves of any type
 NESTING = 64  # the deepest that a state may be
+SUBCLASS = "__subclass__"  # the key of a tensor subclass's description, beside its inner tensors
 
 
 class Group(dict[Any, Tree]):
@@ -42,6 +43,7 @@ class TupleIndex(Index):
 
 DICTS = frozenset({dict, Group, OrderedDict, Counter, defaultdict})
 SEQUENCES = frozenset({list, tuple, deque})
+_CONTAINERS = DICTS | SEQUENCES
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
@@ -54,6 +56,19 @@ def children(node: Tree) -> Iterable[tuple[Hashable, Tree]] | None:
         key = TupleIndex if type(node) is tuple else Index
         return [(key(index), member) for index, member in enumerate(node)]
     return None
+
+
+def is_subclass(node: Tree) -> bool:
+    """Whether it is the dict that a tensor subclass is stored as."""
+    return type(node) in DICTS and SUBCLASS in node
+
+
+def is_flat_dict(node: Tree) -> TypeGuard[dict[object, object]]:
+    """Whether it is a dict of only scalars and tuples of them, as settings are."""
+    return type(node) is dict and all(
+        type(member) in _SCALARS or (type(member) is tuple and children(member) is None)
+        for member in node.values()
+    )
 
 
 def rebuild(like: Tree, items: Iterable[tuple[Hashable, Tree]]) -> Tree:
@@ -74,11 +89,15 @@ def name_of(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def descend(path: Path, key: Hashable) -> Path:
+def require_room_below(path: Path) -> None:
     if len(path) >= NESTING:
         raise UnsupportedValueError(
             f"{name_of(path[:4])!r} is nested over {NESTING} levels deep, or contains itself"
         )
+
+
+def descend(path: Path, key: Hashable) -> Path:
+    require_room_below(path)
     return (*path, key)
 
 
@@ -88,8 +107,21 @@ def leaves(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
     if not members:
         yield path, node
         return
+    require_room_below(path)
     for key, member in members:
-        yield from leaves(member, descend(path, key))
+        if type(member) in _CONTAINERS:
+            yield from leaves(member, (*path, key))
+        else:
+            yield (*path, key), member
+
+
+def leaves_and_subclasses(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
+    """As `leaves`, but a stored tensor subclass is one leaf."""
+    if is_subclass(node) or not (members := children(node)):
+        yield path, node
+        return
+    for key, member in members:
+        yield from leaves_and_subclasses(member, descend(path, key))
 
 
 def map_leaves(
@@ -101,7 +133,12 @@ def map_leaves(
         members = children(node)
         if members is None:
             return function(path, node)
-        items = [(key, mapped(member, descend(path, key))) for key, member in members]
+        if members:
+            require_room_below(path)
+        items = [
+            (key, mapped(m, (*path, key)) if type(m) in _CONTAINERS else function((*path, key), m))
+            for key, m in members
+        ]
         return rebuild({} if type(node) is Group and not keep_groups else node, items)
 
     return mapped(tree, ())

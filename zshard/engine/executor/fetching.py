@@ -18,21 +18,24 @@ _COMPRESSION_OVERHEAD = 1024  # far more than Blosc's header and a checksum
 
 
 def fetch_bare(blob: Blob, fetches: list[Fetch], size: int) -> memoryview:
-    # The kernel copies fastest when both sides are equally far into a page.
+    # Linux copies fastest when both sides are equally far into a page.
     buffer = scratch("read", size + PAGE).data[fetches[0].offset % PAGE :]
     blob.read([(offset, buffer[at : at + length]) for offset, at, length in fetches])
     return buffer
 
 
 def fetch_plain(blob: Blob, tiling: Tiling, tail: Tail, step: Step) -> memoryview:
+    """The bytes are not checked yet."""
     fetches = step.fetches
     if [tail.offsets[tile] for tile in step.tiles] != step.offsets:
         fetches = tile_fetches(tiling, tail.offsets, step.segments)
-    buffer = fetch_bare(blob, fetches, step.size)
+    return fetch_bare(blob, fetches, step.size)
+
+
+def check_plain(tiling: Tiling, tail: Tail, step: Step, buffer: memoryview) -> None:
     for segment in step.segments:
         if not _are_whole_and_sound(tiling, tail, segment, buffer):
             _check_each(tiling, tail, segment, buffer)
-    return buffer
 
 
 def _are_whole_and_sound(tiling: Tiling, tail: Tail, segment: Segment, buffer: memoryview) -> bool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from zshard.engine.buffers import as_bytes
+from zshard.engine.executor import compiled
+from zshard.engine.executor.batches import write_files
+from zshard.engine.executor.encoding import encode_tiling
 from zshard.engine.executor.tiles import IN_CACHE_BYTES, blocks_of, lay_out, slabs_of
 from zshard.engine.pages import PAGE
 from zshard.engine.records import BareWrite, ObjectWrite, Window, Write
@@ -30,9 +33,11 @@ class _Written(NamedTuple):
 
 
 def run_writes(
-    store: Store, objects: Iterable[ObjectWrite], advance: Advance, *, may_repeat: bool = False
+    store: Store, objects: Sequence[ObjectWrite], advance: Advance, *, may_repeat: bool = False
 ) -> list[list[int]]:
     """Write objects durably, and return the stored size of each part of each."""
+    if not may_repeat and (sizes := write_files(store, objects, advance)) is not None:
+        return sizes
     sizes = []
     with store.batch(may_repeat=may_repeat) as write:
         for key, parts, nbytes in objects:
@@ -86,7 +91,7 @@ class _Encoder:
 
     def _flush(self) -> memoryview:
         pending = self._buffer[self._start : self._end]
-        # The kernel copies fastest when both sides are equally far into a page.
+        # Linux copies fastest when both sides are equally far into a page.
         self._start = self._end = self._position % PAGE
         return pending.data
 
@@ -104,7 +109,7 @@ class _Encoder:
             self._advance(len(data))
 
     def _chunk(self, record: Write) -> Iterator[memoryview]:
-        tiling, bands, compression = record.pattern
+        tiling, _, bands, compression = record.pattern
         offsets, sizes = [NO_TILE] * tiling.tiles, [NO_TILE] * tiling.tiles
         sums, offset = [0] * (tiling.tiles * tiling.blocks), 0
         fetch = partial(self._fetch_padded, record)
@@ -152,6 +157,11 @@ class _Encoder:
     def _plain_tiles(self, data: NDArray, counts: Shape, tiling: Tiling) -> list[_Written]:
         size = tiling.tile_bytes + CHECKSUM.size
         space = self._reserve(size * math.prod(counts))
+        if compiled.is_built:
+            sums = np.empty((math.prod(counts), tiling.blocks), "<u4")
+            encoded = encode_tiling(tiling, counts)
+            compiled.kernel.tile_band(encoded, data, space, sums.reshape(-1).view(np.uint8))
+            return [_Written(size, running) for running in sums.tolist()]
         lay_out(data, counts, tiling, space, size)
         view, blocks, written = space.data, blocks_of(tiling), []
         for at in range(0, len(view), size):

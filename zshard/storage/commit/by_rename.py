@@ -12,6 +12,7 @@ from contextlib import suppress
 from zshard.errors import CheckpointExistsError
 from zshard.storage import posix, waiting
 from zshard.storage.commit.in_place import InPlace, LeasedCommit, delete_in_place
+from zshard.storage.commit.keeping import is_kept, keep
 from zshard.storage.commit.ownership import (
     already_exists,
     cannot_overwrite,
@@ -55,7 +56,8 @@ class ByRename:
                 raise cannot_overwrite(target)
             if not overwrite:
                 raise already_exists(target)
-            refuse_foreign_files(target, kind, owns)
+            if not kind.keeps_foreign_files:
+                refuse_foreign_files(target, kind, owns)
         if owns is not None or not os.path.exists(target.url):
             if staged := self._stage(kind, overwrite):
                 return staged
@@ -175,7 +177,8 @@ def _settle_backup(target: Store, kind: Kind, workspace: Workspace) -> None:
 
 def _rescue_latecomers(doomed: Store, target: Store, kind: Kind, owns: Owns) -> None:
     """Put back files that others wrote between our look at a folder and our moving it."""
-    _move_files(doomed, target, list(foreign_files(doomed, kind, owns)))
+    foreign = foreign_files(doomed, kind, owns)
+    _move_files(doomed, target, [key for key in foreign if not is_kept(doomed, target, key)])
 
 
 def _move_files(source: Store, target: Store, keys: list[str]) -> None:
@@ -243,7 +246,10 @@ class StagedCommit:
         owns = owner_of(self._target, self._kind) if self._overwrite else None
         if owns is None:
             raise already_exists(self._target) from None
-        refuse_foreign_files(self._target, self._kind, owns)
+        if self._kind.keeps_foreign_files:
+            keep(self._target, self.store, list(foreign_files(self._target, self._kind, owns)))
+        else:
+            refuse_foreign_files(self._target, self._kind, owns)
         with suppress(OSError):
             shutil.copymode(path, self.store.url)
         old = self.store.url

@@ -22,8 +22,11 @@ def is_bookkeeping(key: str) -> bool:
 
 def owner_of(store: Store, kind: Kind) -> Owns | None:
     """What the committed output in this store consists of, or None if there is none."""
-    data = store.get(kind.root, ROOT_BYTES)
-    return None if data is None else kind.owner(data, store.where(kind.root))
+    for root in (kind.root, *kind.other_roots):
+        data = store.get(root, ROOT_BYTES)
+        if data is not None and (owns := kind.owner(data, store.where(root))):
+            return owns
+    return None
 
 
 def inventories(store: Store) -> list[str]:
@@ -58,6 +61,13 @@ def refuse_foreign_files(store: Store, kind: Kind, committed: Owns | None) -> No
             f"{store.where()} holds files that zshard did not write, such as {listing(found)}, "
             "and it never deletes those; move them away, or choose another path"
         )
+
+
+def in_the_way(store: Store, names: list[str]) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        f"{store.where()} holds {listing(names)}, which zshard did not write and never deletes, "
+        "in the way of the new files; move that away, or choose another path"
+    )
 
 
 def already_exists(store: Store) -> CheckpointExistsError:

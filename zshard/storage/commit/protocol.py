@@ -16,6 +16,8 @@ class Kind(NamedTuple):
 
     root: str  # the file whose presence commits it
     owner: Callable[[bytes, str], Owns | None]  # from the root and its location; None if not ours
+    other_roots: tuple[str, ...] = ()  # what may commit an earlier output that this one replaces
+    keeps_foreign_files: bool = False  # otherwise they stop an overwrite
 
 
 class Ticket(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 from zshard.engine.array import Array, Cost, Overlap, located_arrays
-from zshard.engine.records import Compute, Read
+from zshard.engine.records import Record
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
 from zshard.geometry.layout import Shard
@@ -26,19 +26,24 @@ class ShardView(Array):
     def read_signature(self) -> Hashable:
         return self._array.read_signature, self._shard
 
-    @property
-    def tile(self) -> Shape | None:
-        return self._array.tile
-
-    def overlaps(self, box: Box) -> Iterator[Overlap]:
+    def beneath(self, box: Box) -> Iterator[tuple[Array, Box, Shape]]:
+        """The boxes of the whole array that make up a box, and where each starts in it."""
         for piece in self._shard.pieces:
             local = Box(piece.local, piece.box.size).intersect(box)
             wanted = local.relative_to(piece.local).shift(piece.box.offset)
-            start = local.relative_to(box.offset).offset
-            for position, source, target in self._array.overlaps(wanted):
+            yield self._array, wanted, local.relative_to(box.offset).offset
+
+    def overlaps(self, box: Box) -> Iterator[Overlap]:
+        for array, wanted, start in self.beneath(box):
+            for position, source, target in array.overlaps(wanted):
                 yield Overlap(position, source, target.shift(start))
 
-    def resolve(self, position: Shape, box: Box) -> Read | Compute:
+    def windows(self, box: Box, itemsize: int | None = None) -> Iterator[Overlap]:
+        for array, wanted, start in self.beneath(box):
+            for position, source, target in array.windows(wanted, itemsize):
+                yield Overlap(position, source, target.shift(start))
+
+    def resolve(self, position: Shape, box: Box) -> Record:
         return self._array.resolve(position, box)
 
     def cost(self, position: Shape, boxes: list[Box]) -> Cost:
