@@ -3,6 +3,7 @@
 It reads dicts, lists and arrays, as raw elements, and leaves other tagged values as JSON.
 """
 
+import hashlib
 import itertools
 import json
 import math
@@ -51,6 +52,12 @@ class Reader:
 
     def tree(self):
         return self.value(self.manifest["tree"], self.manifest)
+
+    def files(self):
+        found = {name: (self.root / name).read_bytes() for name in self.manifest.get("files", {})}
+        for name, data in found.items():
+            assert self.manifest["files"][name] == [len(data), hashlib.sha256(data).hexdigest()]
+        return found
 
     def value(self, node, body):
         if isinstance(node, list):

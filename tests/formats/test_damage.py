@@ -8,9 +8,12 @@ import pytest
 import zarr
 
 import zshard
+from tests.executors import on_both
 from tests.support import assert_same, files_in, flip_bit, in_shards, noise
 from zshard import CorruptCheckpointError
 from zshard.spec.chunk import seal
+
+pytestmark = on_both
 
 
 def save(path, seed, **options):

@@ -1,6 +1,8 @@
-"""The files of DCP's Hugging Face writer load only when they hold whole tensors."""
+"""The files of DCP's Hugging Face writer load only as whole tensors."""
 
 import json
+import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,12 +19,20 @@ WHOLE = torch.arange(12.0).reshape(4, 3)
 
 
 def write_shards(rank, folder):
-    state = {"w": distribute_tensor(WHOLE, init_device_mesh("cpu", (2,)), [Shard(0)])}
+    mesh = init_device_mesh("cpu", (3,))
+    state = {name: distribute_tensor(WHOLE, mesh, [Shard(dim)]) for dim, name in enumerate("wv")}
     for name, options in {
-        "shards": {"save_distributed": True},
-        "joined": {"save_distributed": True, "enable_consolidation": True},
+        "shards": {"fqn_to_index_mapping": {"w": 1, "v": 2, "b": 2}},
+        "joined": {"enable_consolidation": True},
     }.items():
-        dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(f"{folder}/{name}", **options))
+        writer = dcp.HuggingFaceStorageWriter(f"{folder}/{name}", save_distributed=True, **options)
+        dcp.save({**state, "b": torch.ones(2)}, storage_writer=writer)
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    run_ranks(3, write_shards, folder := tmp_path_factory.mktemp("shards"))
+    return folder
 
 
 def assert_refused(path):
@@ -31,16 +41,45 @@ def assert_refused(path):
     assert "path of one file" not in str(caught.value)
 
 
-def test_no_ranks_file_passes_for_the_whole(tmp_path):
-    run_ranks(2, write_shards, tmp_path)
-    assert_same(zshard.load_sharded(tmp_path / "joined"), {"w": WHOLE})
-    first, second = sorted((folder := tmp_path / "shards").glob("*.safetensors"))
-    for each in (folder, first, second):
+@pytest.mark.parametrize("name", ["shards", "joined", "joined/sharded"])
+def test_the_ranks_files_are_read_whole(written, name):
+    with pytest.warns(match="files of 3 ranks") if name == "shards" else nullcontext():
+        opened = zshard.open(written / name)
+    found = dict(sorted(zshard.load_sharded(opened).items()))
+    assert_same(found, {"b": torch.ones(2), "v": WHOLE, "w": WHOLE})
+    sharding = zshard.Sharding({"x": 2}, {"*": ["x"]})
+    assert_same(zshard.load_sharded(opened, sharding=sharding, rank=1)["v"], WHOLE[2:])
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        *(f"shard-0000{rank}-model-0000{file}-*" for rank in (1, 2, 3) for file in (1, 2)),
+        *("shard-00001-*", "shard-00002-*", "shard-0000[23]-*", "*-model-00002-*"),
+        "*-model-00001-*",
+    ],
+)
+def test_lost_files_do_not_make_a_tensor_smaller(written, path, lost):
+    for file in shutil.copytree(written / "shards", path).glob(lost):
+        file.unlink()
+    with pytest.raises(zshard.ZshardError, match="lacks 'shard-|hole|only one rank's"):
+        zshard.open(path)
+
+
+def test_the_loss_of_the_last_rank_is_refused_if_an_index_shows_it_or_else_warned_of(written, path):
+    for file in shutil.copytree(written, path).rglob("shard-00003-*"):
+        file.unlink()
+    with pytest.raises(zshard.CorruptCheckpointError, match="last ranks' files are lost"):
+        zshard.open(path / "joined/sharded")
+    with pytest.warns(zshard.ZshardWarning, match="files of 2 ranks.* cut short"):
+        zshard.load_sharded(path / "shards")
+
+
+def test_no_ranks_file_passes_for_the_whole(written, tmp_path):
+    first, second, _ = sorted((written / "joined/sharded").glob("*.safetensors"))
+    for each in (first, second, shutil.copy(second, tmp_path / "b.safetensors"), tmp_path):
         assert_refused(each)
-    second = second.rename(tmp_path / "b.safetensors")
-    for each in (folder, second):
-        assert_refused(each)
-    first.rename(tmp_path / "a.safetensors")
+    shutil.copy(first, tmp_path / "a.safetensors")
     assert_refused(tmp_path)
 
 

@@ -13,8 +13,9 @@ import safetensors.numpy
 import torch
 
 import zshard
+from tests.executors import in_a_child, on_both
 from tests.ranks import context
-from tests.support import in_shards, noise, on_linux, process_field
+from tests.support import changed_words, in_shards, noise, on_linux, process_field
 from zshard import CorruptCheckpointError, UnsupportedValueError
 from zshard.spec import limits
 from zshard.spec.chunk import seal
@@ -83,15 +84,6 @@ def changed_json(rng, document):
     else:
         parent[key] = copy.deepcopy(rng.choice(ODD) if rng.random() < 0.8 else other[other_key])
     return document
-
-
-def changed_words(rng, data):
-    data = bytearray(data)
-    width = rng.choice([1, 4, 8])
-    at = rng.randrange(len(data) // width) * width
-    value = rng.choice([0, 1, 5000, 2**31, 2**62, 2**64 - 1, rng.getrandbits(16)])
-    data[at : at + width] = (value % 256**width).to_bytes(width, "little")
-    return bytes(data)
 
 
 def documents(path, rng):
@@ -168,6 +160,7 @@ def fuzz(cases, path):
 
 
 @on_linux
+@on_both
 @pytest.mark.parametrize(
     "cases",
     [
@@ -182,7 +175,25 @@ def fuzz(cases, path):
 )
 def test_fuzzed_input_is_read_or_refused(path, cases):
     with context.Pool(1) as pool:
-        pool.apply(fuzz, (cases, path))
+        pool.apply(in_a_child(fuzz), (cases, path))
+
+
+@pytest.mark.parametrize(
+    "opcode",
+    [b"r\0\0\0\4", b"p67108864\n", b"\x96" + (1 << 40).to_bytes(8, "little"), b"X\xff\xff\xff\x7f"],
+)
+def test_a_pickle_cannot_ask_for_more_memory_than_its_size_explains(path, opcode):
+    torch.save({}, path, _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes().replace(b"\x80\2}q\0.", b"\x80\2}" + opcode + b"."))
+    with pytest.raises(zshard.CorruptCheckpointError, match="memo index|past the end"):
+        zshard.open(path)
+
+
+@pytest.mark.parametrize("protocol", range(1, 6))
+def test_a_long_pickle_with_every_size_of_argument_is_read(path, protocol):
+    state = {"texts": [f"r{n}.\n" for n in range(70_000)], "long": "p.\n" * 9999, "n": 1 << 4000}
+    torch.save(state, path, pickle_protocol=protocol)
+    assert zshard.load_sharded(path) == state
 
 
 def nested(depth):

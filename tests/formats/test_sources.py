@@ -4,8 +4,10 @@ import argparse
 import json
 import os
 import pickle
+import sys
 import warnings
 from collections import Counter
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -23,6 +25,9 @@ from tests.support import assert_same, bytes_read_by, noise, on_linux
 from zshard import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedValueError
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+LEGACY = {"_use_new_zipfile_serialization": False}
 
 
 def weights():
@@ -97,7 +102,7 @@ def test_a_rank_reads_only_its_rows(path, write):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}], ids=str
+    "options", [{}, {"pickle_protocol": 5}, LEGACY, {**LEGACY, "pickle_protocol": 1}], ids=str
 )
 def test_what_real_torch_save_files_hold(path, options):
     base = torch.arange(24.0).view(4, 6)
@@ -110,6 +115,9 @@ def test_what_real_torch_save_files_hold(path, options):
             base[1:, ::2],
             base[0].expand(3, 6),
             torch.nn.Parameter(base + 1),
+            (waves := torch.complex(base, base - 9)),
+            waves.conj(),
+            waves.T.clone().conj().imag,
         ],
         "plain": (
             Counter([1]),
@@ -129,8 +137,73 @@ def test_what_real_torch_save_files_hold(path, options):
     }
     torch.save({**state, "args": argparse.Namespace(lr=0.1)}, path, **options)
     loaded = zshard.load_sharded(path)
+    state["views"][-1] = state["views"][-1].resolve_neg()
     assert_same(loaded, {**state, "args": {"lr": 0.1}})
     assert loaded["views"][0] is loaded["views"][1]
+
+
+class AttributeDict(dict):
+    __module__ = "lightning_fabric.utilities.data"
+
+
+class AsBefore04:
+    """A parameter as the first versions of torch pickled it."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __reduce__(self):
+        place = self.tensor.storage_offset(), tuple(self.tensor.shape), self.tensor.stride()
+        return torch._utils._rebuild_tensor, (self.tensor._typed_storage(), *place)
+
+
+@pytest.mark.parametrize("options", [{}, {**LEGACY, "pickle_protocol": 1}], ids=str)
+def test_old_tensors_and_lightnings_settings(path, options, monkeypatch):
+    for name in ("lightning_fabric", AttributeDict.__module__):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(AttributeDict=AttributeDict))
+    w = torch.arange(12.0).view(3, 4)[1:].T
+    torch.save({"w": AsBefore04(w), "settings": AttributeDict(lr=0.1)}, path, **options)
+    assert_same(zshard.load_sharded(path), {"w": w, "settings": {"lr": 0.1}})
+
+
+@pytest.mark.filterwarnings("ignore:.*(TypedStorage|source code|quantiz)")
+@pytest.mark.parametrize("options", [{}, LEGACY], ids=str)
+def test_each_odd_value_of_a_pickle_is_refused_alone(path, options):
+    odd = {
+        "objects": np.array([{}, None]),
+        "dates": np.array(["2020-01-01"], "M8[D]"),
+        "date": np.datetime64("2020-01-01"),
+        "records": np.zeros(2, [("a", "i4")]),
+        "storage": torch.ones(2).untyped_storage(),
+        "sparse": torch.ones(2).to_sparse(),
+        "members": {torch.nn.ReLU},
+        "keys": {torch.nn.ReLU: 1},
+        "module": torch.nn.Linear(1, 1),
+    }
+    torch.save({**odd, "w": torch.ones(2)}, path, **options)
+    assert_same(zshard.load_sharded(path, select="w"), {"w": torch.ones(2)})
+    for name in odd:
+        with pytest.raises(UnsupportedValueError, match=f"'{name}'.*select="):
+            zshard.load_sharded(path, select=name)
+
+
+def test_a_pickle_cannot_multiply_itself(path):
+    value = [None]
+    for _ in range(50):
+        value = [value, value]
+    torch.save(value, path)
+    with pytest.raises(CorruptCheckpointError, match="impossibly often"):
+        zshard.open(path)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("F6_E2M3", [4]), ("F4", [2, 3])])
+def test_a_safetensors_dtype_that_cannot_be_read_spoils_nothing_else(path, dtype, shape):
+    odd = {"dtype": dtype, "shape": shape, "data_offsets": [0, 3]}
+    header = json.dumps({"odd": odd, "w": {"dtype": "U8", "shape": [1], "data_offsets": [3, 4]}})
+    path.write_bytes(len(header).to_bytes(8, "little") + header.encode() + b"\0\0\0\7")
+    assert zshard.load_sharded(path, select="w")["w"].tolist() == [7]
+    with pytest.raises(UnsupportedValueError, match="'odd'.*select="):
+        zshard.load_sharded(path)
 
 
 class MakesAFolder:

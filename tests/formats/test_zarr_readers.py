@@ -1,5 +1,6 @@
 """Stock Zarr readers are the oracle for the format."""
 
+import json
 import os
 import subprocess
 
@@ -43,6 +44,26 @@ def test_stock_readers(path, dtype, compression):
         assert_same(np.asarray(group["model"][name][...]), expected)
         assert by_tensorstore(path / "model" / name).tobytes() == expected.tobytes()
     assert_same(da.from_zarr(str(path), "model/matrix").compute(), arrays["matrix"])
+
+
+@pytest.mark.filterwarnings("ignore:The data type")
+def test_strings_and_records_do_not_spoil_their_group(path):
+    strings = {"text": np.array(["abc", "δ"] * 50_000), "bytes": np.array([b"abc", b""])}
+    records = noise((5,), [("a", "<i4"), ("b", "<f8")])
+    zshard.save_sharded(path, {"data": {**strings, "records": records}})
+    group = zarr.open_group(path, mode="r")["data"]
+    assert sorted(group) == ["bytes", "records", "text"]
+    for name, expected in strings.items():
+        assert_same(group[name][...], expected)
+    assert by_tensorstore(path / "data/records").shape == (5, records.itemsize)
+
+
+def test_the_raw_bits_that_release_1_wrote_for_strings_still_verify(path):
+    zshard.save_sharded(path, {"text": np.array(["abc"])})
+    document = json.loads((file := path / "text/zarr.json").read_bytes())
+    for bits, is_sound in ((96, True), (64, False)):
+        file.write_text(json.dumps(document | {"data_type": f"r{bits}", "fill_value": [0] * 12}))
+        assert zshard.open(path).verify().ok is is_sound
 
 
 def test_a_chunk_of_zeros_is_written(path):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from zshard.engine.views import ShardedTree
-from zshard.errors import listing, warn
+from zshard.errors import UnknownNameError, listing, warn
 from zshard.formats.rank_union import Union, union_of
 from zshard.storage.store import Store
 from zshard.tree import trees
@@ -68,6 +68,35 @@ class RankValues(Mapping[int, Tree], Indivisible):
         return f"<a value for each rank: {len(self):,}>"
 
 
+class _ChangedFiles(Mapping[str, bytes]):
+    """The files that did not change are still read only when they are asked for."""
+
+    def __init__(self, files: Mapping[str, bytes], changes: Mapping[str, bytes | None]) -> None:
+        self._files, self._changes = files, changes
+        self._names = [name for name in dict.fromkeys([*files, *changes]) if name in self]
+
+    def __getitem__(self, name: str) -> bytes:
+        if name not in self._changes:
+            return self._files[name]
+        if (data := self._changes[name]) is None:
+            raise UnknownNameError(f"no file is named {name!r}")
+        return data
+
+    def __contains__(self, name: object) -> bool:
+        if isinstance(name, str) and name in self._changes:
+            return self._changes[name] is not None
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<files {self._names}>"
+
+
 @dataclass(frozen=True)
 class Contents:
     store: Store
@@ -79,6 +108,16 @@ class Contents:
     metadata: Callable[[], dict[str, bytes]] = dict  # what each file for other readers should hold
     # Forgets what was read since opening, and says whether the manifest is still the same.
     refresh: Callable[[], bool] | None = None
+    save_id: str | None = None  # only zshard's own format has one
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    is_derived: bool = False  # its tree is not the one that is stored
+
+    def derived(self, tree: Tree) -> Contents:
+        return replace(self, tree=tree, metadata=dict, is_derived=True)
+
+    def with_files(self, changes: Mapping[str, bytes | None]) -> Contents:
+        """With these files added or replaced, or dropped where they are None."""
+        return replace(self, files=_ChangedFiles(self.files, changes))
 
     def view(self, selection: Selection) -> Tree:
         """The selected and renamed tree, with its large values read."""

@@ -1,4 +1,4 @@
-"""Finding the float tensors that are counters or settings, which a narrower type would change."""
+"""Finding the float tensors that a narrower type would change: counters, settings and scales."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from zshard.engine.array import Array
+from zshard.tree.trees import SUBCLASS
 
 _Levels = tuple[str, ...]
 
@@ -22,7 +23,10 @@ _SETTINGS_FIELDS = frozenset({"base_lrs", "_last_lr", "growth_factor", "_growth_
 
 
 def counters_in(leaves: Mapping[str, object]) -> set[str]:
-    """The `Array.name` of each counter and setting, in any of the layouts of an optimizer."""
+    """The `Array.name` of each counter and setting, in any of the layouts of an optimizer.
+
+    The inner tensors of a tensor subclass count too, since only its class knows what they mean.
+    """
     named = [(_levels(name), leaf) for name, leaf in leaves.items()]
     dicts: dict[_Levels, dict[str, object]] = defaultdict(dict)
     for levels, leaf in named:
@@ -51,8 +55,18 @@ def counters_in(leaves: Mapping[str, object]) -> set[str]:
             return True
         return not _SETTINGS_FIELDS.isdisjoint(siblings)
 
-    return {
+    counters = {
         leaf.name for levels, leaf in named if isinstance(leaf, Array) and is_counter(levels, leaf)
+    }
+    return counters | _inner_tensors(leaves)
+
+
+def _inner_tensors(leaves: Mapping[str, object]) -> set[str]:
+    owners = {name.removesuffix(SUBCLASS) for name in leaves if name.endswith(f"/{SUBCLASS}")}
+    return {
+        leaf.name
+        for name, leaf in (leaves.items() if owners else ())
+        if isinstance(leaf, Array) and name[: name.rfind("/") + 1] in owners
     }
 
 

@@ -14,9 +14,17 @@ from zshard.errors import (
     listing,
     nearest,
 )
-from zshard.formats import dcp_folder, dcp_safetensors, hub_folder, safetensors, torch_save
+from zshard.formats import run_folder, safetensors, zip_file
 from zshard.formats.contents import Contents
+from zshard.formats.dcp import folder as dcp_folder
+from zshard.formats.dcp import megatron
+from zshard.formats.dcp import safetensors as dcp_safetensors
+from zshard.formats.deepspeed import files as deepspeed_files
+from zshard.formats.deepspeed import reader as deepspeed
+from zshard.formats.hub import folder as hub_folder
 from zshard.formats.native.reader import open_stored
+from zshard.formats.npz import reader as npz
+from zshard.formats.pickled import torch_save
 from zshard.spec import keys, limits
 from zshard.spec.manifest import is_bare_zarr
 from zshard.spec.values import Unreadable
@@ -26,7 +34,12 @@ from zshard.tree import trees
 from zshard.tree.trees import Tree
 
 _ZARR_ROOTS = {keys.METADATA, ".zgroup", ".zarray"}
-_FORMATS = "a zshard checkpoint, safetensors, a DCP folder, a torch.save file or a Zarr group"
+_FORMATS = (
+    "a zshard checkpoint, safetensors, a DCP, Megatron or DeepSpeed folder, a torch.save or NumPy "
+    "file, or a Zarr group"
+)
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".npz", ".npy")
+_WRITERS = "safetensors, torch.save or NumPy"
 
 
 class _File(NamedTuple):
@@ -43,7 +56,11 @@ def open_contents(target: Store) -> Contents:
     for store in target.commits.places_to_read():
         if contents := _open_foreign(store):
             return contents
-    raise _not_found(target)
+    if (newest := run_folder.newest_in(target)) is None:
+        raise _not_found(target)
+    if (contents := _open_foreign(newest)) is None:
+        raise _not_found(newest)
+    return contents
 
 
 def _open_foreign(store: Store) -> Contents | None:
@@ -55,14 +72,32 @@ def _open_foreign(store: Store) -> Contents | None:
         kind, tree, attrs = _read_file(parent, name, alone=True)
         if dcp_safetensors.MARK in attrs:
             dcp_safetensors.require_indexed_size(parent, hub_folder.INDEX, name)
-        return Contents(store, kind, _nested(tree) if kind == "safetensors" else tree, attrs)
-    if any(map(is_bookkeeping, files)) and hub_folder.INDEX not in files:
+        return Contents(store, kind, tree if kind == "torch.save" else _nested(tree), attrs)
+    if any(map(is_bookkeeping, files)) and not hub_folder.is_committed_export(files):
         raise CheckpointNotFoundError(
             f"{store.where()} holds only a save that is under way, crashed, or half deleted"
         )
+    if megatron.is_folder(store, files):
+        return megatron.read_folder(store, files)
     if dcp_folder.INDEX in files:
-        return Contents(store, "DCP", dcp_folder.read_folder(store), text_keys=True)
+        return dcp_folder.read_folder(store, files)
+    return _open_weights(store, files) or _open_rank_files(store, folders, files)
+
+
+def _open_rank_files(store: Store, folders: list[str], files: list[str]) -> Contents | None:
+    if dcp_folder.holds_rank_indexes(files):
+        return dcp_folder.read_folder(store, files)
+    if deepspeed_files.is_folder(files):
+        return deepspeed.read_folder(store, folders, files)
+    megatron.refuse_other_formats(store, folders, files)
+    return None
+
+
+def _open_weights(store: Store, files: list[str]) -> Contents | None:
     weights = hub_folder.main_files(store, files)
+    if not weights and (shards := dcp_safetensors.rank_files(files)):
+        tree = _nested(dcp_safetensors.read_shards(store, shards, hub_folder.INDEX))
+        return Contents(store, "safetensors", tree, files=hub_folder.side_files(store, files))
     if not weights and _ZARR_ROOTS.intersection(files):
         from zshard.formats.zarr_group import read_group
 
@@ -81,13 +116,16 @@ def _open_foreign(store: Store) -> Contents | None:
         tree = _nested(hub_folder.read_folder(store, weights, read))
         if from_dcp:
             dcp_safetensors.require_indexed_size(store, hub_folder.INDEX, from_dcp[0])
-        return Contents(store, kinds[0], tree)
+        return Contents(store, kinds[0], tree, files=hub_folder.side_files(store, files))
     return None
 
 
 def _read_file(store: Store, key: str, *, alone: bool) -> _File:
     with blaming("the model", store, key), closing(store.open(key)) as blob:
         start = read_bytes(blob, 0, min(blob.size(), 64))
+        is_numpy = npz.looks_like(start, zip_file.as_file(blob))
+    if is_numpy:
+        return _File("NumPy", npz.read_file(store, key), {})
     if safetensors.looks_like(start):
         arrays, metadata = safetensors.read_file(store, key)
         dcp_safetensors.require_whole(store, key, metadata)
@@ -99,13 +137,13 @@ def _read_file(store: Store, key: str, *, alone: bool) -> _File:
         return _File("torch.save", {"value": saved} if trees.children(saved) is None else saved, {})
     if start.startswith(b"version https://git-lfs"):
         raise CorruptCheckpointError(f"{store.where(key)} is a Git LFS pointer; run 'git lfs pull'")
-    if alone and not key.endswith((".safetensors", ".pt", ".pth", ".bin")):
+    if alone and not key.endswith(_SUFFIXES):
         raise CheckpointNotFoundError(
-            f"{store.where(key)} is a file, but not from safetensors or torch.save; "
+            f"{store.where(key)} is a file, but not from {_WRITERS}; "
             "if it is part of a checkpoint, give the checkpoint's folder"
         )
     raise CorruptCheckpointError(
-        f"{store.where(key)} is {'not from safetensors or torch.save' if start else 'empty'}; "
+        f"{store.where(key)} is {f'not from {_WRITERS}' if start else 'empty'}; "
         "copy or download it again"
     )
 

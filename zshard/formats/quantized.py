@@ -31,7 +31,7 @@ _COMPANION_FIELD = re.compile(
     r"|(nested_)?quant_map|qmap\d?|biases|SCB|weight_offset"
 )
 # These belong to an attention layer, which has no weight of its own.
-_CACHE_SCALES = frozenset({"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"})
+CACHE_SCALES = frozenset({"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"})
 
 
 class Scale(NamedTuple):
@@ -74,7 +74,7 @@ class Quantization:
                     self.companions.update(_companions(fields.get(module, {})))
         if self.companions:
             for members in fields.values():
-                self.companions.update(members[f].name for f in _CACHE_SCALES.intersection(members))
+                self.companions.update(members[f].name for f in CACHE_SCALES.intersection(members))
 
     def _scales_of(self, dotted: str, leaf: object) -> list[Scale]:
         field = dotted.rpartition(".")[2]

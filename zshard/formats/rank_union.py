@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from zshard.engine.array import Array
-from zshard.engine.scheduler import Advance, Work, run
+from zshard.formats.parallel import on_threads
 from zshard.spec import values
 from zshard.tree import trees
 from zshard.tree.trees import Path, Tree
@@ -40,11 +39,7 @@ def union_of(ranks: Sequence[int], read: Callable[[int], Tree]) -> Union:
 
 
 def _read_all(ranks: list[int], read: Callable[[int], Tree]) -> dict[int, Tree]:
-    def one(rank: int, advance: Advance) -> Tree:
-        return read(rank)
-
-    work = [Work(partial(one, rank), 0) for rank in ranks]
-    return dict(zip(ranks, run("ranks", work, threads=min(len(work), _THREADS)), strict=True))
+    return dict(zip(ranks, on_threads(read, ranks, _THREADS), strict=True))
 
 
 def _by_key(versions: list[Tree]) -> dict[Hashable, list[Tree]] | None:

@@ -15,9 +15,8 @@ from zshard.tree import trees
 from zshard.tree.trees import Path, Tree
 
 HOW_TO_DEQUANTIZE = (
-    "To dequantize such a weight, load it and its scale with no state and no dtype=, and apply "
-    "the scale as its format says: for most FP8 models that is weight.float() * scale, with each "
-    "block's scale repeated over the block. To keep it quantized, take both in their stored dtypes"
+    "To apply the scales of FP8 or MXFP4 weights, give zshard.open(path).dequantize(dtype) in "
+    "place of the path. To keep a weight quantized, take it and its scale in their stored dtypes"
 )
 
 
@@ -29,7 +28,7 @@ class Roles:
     """
 
     def __init__(self, whole: Tree, chosen: Tree, ranks: Collection[int] | None) -> None:
-        self._whole, self._chosen, self._ranks = whole, chosen, ranks
+        self.whole, self._chosen, self._ranks = whole, chosen, ranks
 
     @cached_property
     def arrays(self) -> list[tuple[str, Array]]:
@@ -58,7 +57,7 @@ class Roles:
     def _leaves(self) -> dict[str, object]:
         chosen = {id(leaf) for _, leaf in trees.leaves(self._chosen)}
         found: dict[str, object] = {}
-        for path, leaf in trees.leaves(self._whole):
+        for path, leaf in trees.leaves(self.whole):
             members = self._inside(path, leaf) if id(leaf) in chosen else [(path, leaf)]
             found.update((trees.name_of(below), member) for below, member in members)
         # An array inside a large value shows only in the chosen tree, where that value is read.

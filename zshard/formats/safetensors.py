@@ -7,13 +7,12 @@ import math
 from contextlib import closing
 
 from zshard.engine.executor.chunks import blaming
-from zshard.errors import UnsupportedValueError
-from zshard.formats.strided import FileArray, StridedChunk, checked_shape
+from zshard.formats.strided import StridedArray, StridedChunk, checked_shape
 from zshard.geometry.box import row_major_strides
 from zshard.spec import dtypes
 from zshard.spec.limits import is_within
 from zshard.spec.manifest import parsing
-from zshard.spec.values import Json
+from zshard.spec.values import Json, Unreadable
 from zshard.storage.store import Store, read_bytes
 
 HEADER_BYTES = 100_000_000  # the format's own limit
@@ -41,29 +40,32 @@ def looks_like(start: bytes) -> bool:
     return start[8:].lstrip().startswith(b"{") and not any(start[4:8])
 
 
-def read_file(store: Store, key: str) -> tuple[dict[str, FileArray], dict[str, object]]:
-    """The file's tensors, and its metadata."""
+Tensors = dict[str, StridedArray | Unreadable]
+
+
+def read_file(store: Store, key: str, start: int = 0) -> tuple[Tensors, dict[str, object]]:
+    """The tensors and the metadata of a file, or of what fills it from `start`."""
     with blaming("the safetensors header", store, key), closing(store.open(key)) as blob:
         version = blob.version()
-        size, length = blob.size(), int.from_bytes(read_bytes(blob, 0, 8), "little")
+        size, length = blob.size(), int.from_bytes(read_bytes(blob, start, 8), "little")
+        data = start + 8 + length
         with parsing(store.where(key)):
-            if length > min(HEADER_BYTES, size - 8):
+            if length > HEADER_BYTES or data > size:
                 raise ValueError("its header is longer than the file, or than safetensors allows")
-            header = json.loads(read_bytes(blob, 8, length).decode(), object_pairs_hook=_distinct)
+            text = read_bytes(blob, start + 8, length).decode()
+            header = json.loads(text, object_pairs_hook=_distinct)
             metadata = dict(header.pop("__metadata__", None) or {})
             arrays = {
-                name: _array(store, key, version, name, entry, 8 + length)
+                name: _array(store, key, version, name, entry, data)
                 for name, entry in header.items()
             }
             end = 0
-            for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
-                if start != end:
+            for first, stop in sorted(entry["data_offsets"] for entry in header.values()):
+                if first != end or stop < first:
                     raise ValueError("its tensors overlap, or leave a gap")
                 end = stop
-            if 8 + length + end != size:
-                raise ValueError(
-                    f"it has {size:,} bytes where its header says {8 + length + end:,}"
-                )
+            if data + end != size:
+                raise ValueError(f"it has {size:,} bytes where its header says {data + end:,}")
     return arrays, metadata
 
 
@@ -73,15 +75,17 @@ def _distinct(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return members
 
 
-def _array(store: Store, key: str, version: str, name: str, entry: Json, data: int) -> FileArray:
+def _array(
+    store: Store, key: str, version: str, name: str, entry: Json, data: int
+) -> StridedArray | Unreadable:
     if entry["dtype"] not in DTYPES:
-        raise UnsupportedValueError(
+        return Unreadable(
             f"{name!r} in {store.where(key)} has dtype {entry['dtype']!r}, which zshard cannot read"
         )
     dtype, shape = dtypes.named(DTYPES[entry["dtype"]]), checked_shape(entry["shape"])
     if dtype.name == PACKED_FLOAT4:
         if shape[-1] % 2:
-            raise UnsupportedValueError(f"{name!r} has rows of float4 that do not fill whole bytes")
+            return Unreadable(f"{name!r} has rows of float4 that do not fill whole bytes")
         shape = (*shape[:-1], shape[-1] // 2)
     start, stop = entry["data_offsets"]
     if (
@@ -91,4 +95,4 @@ def _array(store: Store, key: str, version: str, name: str, entry: Json, data: i
     ):
         raise ValueError(f"the offsets of {name!r} do not fit its shape")
     chunk = StridedChunk(key, version, data + start, row_major_strides(shape, dtype.itemsize))
-    return FileArray(name, store, dtype, shape, chunk)
+    return StridedArray(name, store, dtype, shape, chunk)

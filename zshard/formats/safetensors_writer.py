@@ -8,10 +8,9 @@ from zshard.engine.executor.writes import run_writes
 from zshard.engine.planner import ArraySource
 from zshard.engine.records import BareWrite, ObjectWrite
 from zshard.engine.scheduler import Advance
-from zshard.errors import (
-    UnsupportedValueError,
-)
+from zshard.errors import UnsupportedValueError
 from zshard.formats import safetensors
+from zshard.formats.hub.weight_files import Model
 from zshard.storage.store import Store
 
 _CODES = {name: code for code, name in safetensors.DTYPES.items()}
@@ -22,7 +21,7 @@ def nbytes_of(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def in_files(tensors: Tensors, most: int) -> dict[str, Tensors]:
+def in_files(tensors: Tensors, most: int, model: Model) -> dict[str, Tensors]:
     groups: list[list[str]] = [[]]
     size = 0
     for name, tensor in tensors.items():
@@ -36,10 +35,8 @@ def in_files(tensors: Tensors, most: int) -> dict[str, Tensors]:
         {n: tensors[n] for n in sorted(g, key=lambda n: -tensors[n].dtype.itemsize)} for g in groups
     ]
     if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {
-        f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)
-    }
+        return {model.single_file: shards[0]}
+    return {model.shard(n, len(shards)): shard for n, shard in enumerate(shards, 1)}
 
 
 def header_of(tensors: Tensors) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from abc import abstractmethod
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from zshard.geometry.grid import Grid
 from zshard.spec import limits
 from zshard.spec.dtypes import DType
 from zshard.spec.limits import is_within
+from zshard.spec.manifest import Framework
 from zshard.storage.store import Store
 
 
@@ -55,31 +55,29 @@ def token_of(store: Store, key: str, *place: object) -> str:
 
 
 class StridedArray(Array):
-    @abstractmethod
-    def chunk(self, position: Shape) -> StridedChunk: ...
-
-    def resolve(self, position: Shape, box: Box) -> Read:
-        (key, version, offset, strides), itemsize = self.chunk(position), self.dtype.itemsize
-        size = span_length(box.stop, strides, itemsize)
-        pattern = strided_pattern(strides, itemsize, box, self.store.step_bytes)
-        return Read(self.name, Extent(self.store, key, offset, size, version), pattern)
-
-    def cost(self, position: Shape, boxes: list[Box]) -> Cost:
-        return Cost.of(self.resolve(position, box).pattern for box in boxes)
-
-
-class FileArray(StridedArray):
     """A whole tensor at a known place in one file."""
 
     def __init__(
-        self, name: str, store: Store, dtype: DType, shape: Shape, chunk: StridedChunk
+        self,
+        name: str,
+        store: Store,
+        dtype: DType,
+        shape: Shape,
+        chunk: StridedChunk,
+        framework: Framework = "torch",
     ) -> None:
-        super().__init__(name, store, dtype, Grid.regular(shape, shape), "torch")
+        super().__init__(name, store, dtype, Grid.regular(shape, shape), framework)
         self._chunk = chunk
 
     @cached_property
     def token(self) -> str:
         return token_of(self.store, *self._chunk, self.shape, self.dtype.name)
 
-    def chunk(self, position: Shape) -> StridedChunk:
-        return self._chunk
+    def resolve(self, position: Shape, box: Box) -> Read:
+        (key, version, offset, strides), itemsize = self._chunk, self.dtype.itemsize
+        size = span_length(box.stop, strides, itemsize)
+        pattern = strided_pattern(strides, itemsize, box, self.store.step_bytes)
+        return Read(self.name, Extent(self.store, key, offset, size, version), pattern)
+
+    def cost(self, position: Shape, boxes: list[Box]) -> Cost:
+        return Cost.of(self.resolve(position, box).pattern for box in boxes)

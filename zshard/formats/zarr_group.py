@@ -71,6 +71,11 @@ class _ZarrArray(Array):
     def tile(self) -> Shape:
         return self._tile
 
+    @property
+    def identity(self) -> str:
+        """Its token would have every rank open every chunk."""
+        return token_of(self.store, self._key, self.grid, self.tile, self.dtype.name)
+
     @cached_property
     def token(self) -> str:
         """Zarr changes chunks in place, so an array's version is that of all its files."""

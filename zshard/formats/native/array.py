@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zshard.engine.array import Array, Cost
 from zshard.engine.executor.chunks import OpenChunk, blaming
-from zshard.engine.executor.reads import checked_steps
+from zshard.engine.executor.reads import check_against
 from zshard.engine.read_patterns import tiled_pattern
 from zshard.engine.records import Extent, Footer, Read
 from zshard.engine.scratch import WINDOW
@@ -115,8 +115,7 @@ class StoredArray(Array):
             stack.enter_context(opened.blame)
             tail = opened.read_tail(footer)
             for box in boxes:
-                for _ in checked_steps(self.resolve(position, box), opened, tail):
-                    pass
+                check_against(self.resolve(position, box), opened, tail)
             tiles = [flat_index(tile, tiling.counts) for tile in stored.points()]
             sealed = tiling.tile_bytes + chunk.CHECKSUM.size
             if not self.entry.spec.compression and any(tail.sizes[n] != sealed for n in tiles):

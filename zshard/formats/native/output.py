@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,7 +62,7 @@ def _write_all(store: Store, objects: list[tuple[str, bytes]], advance: Advance)
             write(key, partial(list, [data]), len(data))
 
 
-def _put_all(store: Store, objects: dict[str, bytes]) -> None:
+def put_all(store: Store, objects: Mapping[str, bytes]) -> None:
     batches = batched(objects.items(), lambda pair: len(pair[1]), store.task_bytes // 4)
     jobs = [Work(partial(_write_all, store, batch), 0) for batch in batches]
     run("metadata", jobs, threads=store.write_threads)
@@ -88,7 +88,7 @@ def write_rank_documents(
         objects[f"{folder}/{keys.METADATA}"] = document.build(table).encode(destination.save_id)
         if not destination.packed:
             objects |= zarr_metadata(catalog, chunkless_only=True)
-    _put_all(destination.store, objects)
+    put_all(destination.store, objects)
 
 
 class Output:
@@ -97,7 +97,7 @@ class Output:
     def __init__(
         self, target: Store, manifest: ManifestBuilder[Any], *, overwrite: bool, on_cluster: bool
     ) -> None:
-        """`manifest` must already have all its arrays."""
+        """`manifest` must already have all its arrays, and the names of its files."""
         if not manifest.packed and manifest.catalog.chunks > _MANY_OBJECTS:
             warn(
                 f"this checkpoint takes {manifest.catalog.chunks:,} files, one for each shard of "
@@ -120,7 +120,7 @@ class Output:
             objects = zarr_metadata(manifest.catalog, chunkless_only=True)
             if manifest.has_rank_documents:
                 objects[f"{keys.private_folder(manifest.save_id)}/{keys.METADATA}"] = GROUP
-            _put_all(store, objects)
+            put_all(store, objects)
         if self.destination.may_repeat:
             self._delete_abandoned_attempts(packs)
         self._commit.commit(manifest.build().encode())

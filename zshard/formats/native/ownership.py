@@ -21,10 +21,11 @@ def _owner(root: bytes, where: str) -> Owns | None:
         ) from None
     private = keys.private_folder(manifest.save_id) + "/"
     described = {} if manifest.packed else zarr_metadata(manifest.catalog)
+    files = {file.name for file in manifest.files}
     grids = {} if manifest.packed else {e.folder: e.spec.grid for e in manifest.catalog.entries}
 
     def owns(key: str) -> bool:
-        if key == keys.METADATA or key in described or key.startswith(private):
+        if key == keys.METADATA or key in described or key in files or key.startswith(private):
             return True
         folder, _, name = key.removesuffix(keys.FOOTER_SUFFIX).rpartition("/")
         return folder in grids and keys.chunk_position(name, grids[folder]) is not None

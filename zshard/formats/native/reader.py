@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from zshard.engine.executor.chunks import blaming
 from zshard.formats.contents import Contents, LargeValue, RankValues
 from zshard.formats.native.array import Origin, StoredArray, forget_tables
+from zshard.formats.side_files import SideFiles
 from zshard.spec import keys, limits, values
 from zshard.spec.chunk import crc32c
 from zshard.spec.hierarchy import zarr_metadata
@@ -47,6 +48,8 @@ def open_stored(store: Store, root: bytes) -> Contents:
         manifest.text_keys,
         metadata=dict if manifest.packed else partial(zarr_metadata, manifest.catalog),
         refresh=partial(_refresh, store, documents, crc32c(root)),
+        save_id=manifest.save_id,
+        files=SideFiles(store, manifest.files),
     )
 
 

@@ -17,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from zshard.errors import UnsupportedValueError
+from zshard.formats.pickled.pickle_bytes import next_pickle
 from zshard.spec import dtypes
 from zshard.spec.values import TorchValue
 
@@ -49,6 +50,7 @@ def a_function(function: Callable[..., Any]) -> Callable[[], Any]:
 class Unknown(Fields):
     """Takes whatever a pickle would do to an object that is not on the list, and keeps none."""
 
+    name = ""
     reason = ""
 
     def __init__(self, *args: Any, **keywords: Any) -> None: ...
@@ -58,8 +60,21 @@ class Unknown(Fields):
     append = extend = add = __setitem__ = _ignore
 
 
+def unknown_in(node: object) -> type[Unknown] | None:
+    """The stand-in's class, if the node is an object, class or function that is not on the list."""
+    kind = node if isinstance(node, type) else type(node)
+    return kind if issubclass(kind, Unknown) else None
+
+
+def state_of(node: Fields) -> Any:
+    """The state of an object that has to be on the list."""
+    if unknown := unknown_in(node):
+        raise UnsupportedValueError(unknown.reason)
+    return node.state
+
+
 class Namespace(Fields):
-    """argparse.Namespace, which is read as a dict."""
+    """argparse.Namespace or SimpleNamespace, which is read as a dict."""
 
 
 class NumpyDType(Fields):
@@ -78,6 +93,19 @@ class NumpyArray(Fields):
         return np.frombuffer(data, dtype.resolve()).reshape(shape, order="F" if fortran else "C")
 
 
+def _numpy_scalar(dtype: NumpyDType, data: bytes) -> object:
+    try:
+        resolved = dtype.resolve()
+    except UnsupportedValueError:
+        return dtype  # which is refused under the scalar's name
+    return np.frombuffer(data, resolved)[0] if resolved.itemsize else resolved.type()
+
+
+def _reconstruct(kind: type, base: type, contents: Any) -> object:
+    """How protocols 0 and 1 make an object."""
+    return kind(contents) if kind is dict else kind()
+
+
 def _numpy_from_buffer(data: bytes, dtype: NumpyDType, shape: Any, order: str) -> NumpyArray:
     array = NumpyArray()
     array.state = (1, shape, dtype, order == "F", data)
@@ -94,6 +122,23 @@ def _constant(value: Any) -> Callable[[], Any]:
     return lambda: value
 
 
+_LIGHTNING = (
+    "lightning.fabric.utilities.data",
+    "lightning.pytorch.utilities.parsing",
+    "lightning_fabric.utilities.data",
+    "pytorch_lightning.utilities.parsing",
+)
+# Each is read as its value. A pickle does not say that a class is an enum, so they are listed.
+_ENUMS = (
+    "signal.Signals",
+    *(f"megatron.core.enums.{name}" for name in ("ModelType", "Fp4Recipe", "Fp8Recipe")),
+    *(
+        f"megatron.core.transformer.enums.{name}"
+        for name in ("AttnBackend", "AttnMaskType", "AttnType", "CudaGraphScope", "LayerType")
+    ),
+    "megatron.core.transformer.enums.ModelType",
+    *(f"megatron.core.rerun_state_machine.Rerun{name}" for name in ("Diagnostic", "Mode", "State")),
+)
 # Built-in types cannot be altered, so they stand for themselves.
 _PLAIN: Allowed = {
     **{
@@ -112,16 +157,19 @@ _PLAIN: Allowed = {
     "builtins.bytearray": a_function(lambda data=b"": bytearray(memoryview(data))),
     "_codecs.encode": a_function(lambda text, _: text.encode("latin1")),
     "_io.BytesIO": _constant(io.BytesIO),
+    "builtins.object": _constant(None),
+    "copyreg._reconstructor": a_function(_reconstruct),
     "argparse.Namespace": a_class(Namespace),
+    "types.SimpleNamespace": a_class(Namespace),
+    **{f"{module}.AttributeDict": _constant(dict) for module in _LIGHTNING},
+    **{name: a_function(lambda value: value) for name in _ENUMS},
     "pathlib.PosixPath": a_function(pathlib.Path),
     "pathlib._local.PosixPath": a_function(pathlib.Path),
     "numpy.dtype": a_class(NumpyDType),
     "numpy.ndarray": _constant(None),
     "numpy._core.multiarray._reconstruct": a_class(NumpyArray),
     "numpy._core.numeric._frombuffer": a_function(_numpy_from_buffer),
-    "numpy._core.multiarray.scalar": a_function(
-        lambda dtype, data: np.frombuffer(data, dtype.resolve())[0]
-    ),
+    "numpy._core.multiarray.scalar": a_function(_numpy_scalar),
     "torch.Size": a_function(lambda sizes: TorchValue("Size", tuple(map(int, sizes)))),
     "torch.device": a_function(lambda *parts: TorchValue("device", ":".join(map(str, parts)))),
     **{f"torch.{name}": partial(TorchValue, "dtype", name) for name in dtypes.TORCH_NAMES},
@@ -130,8 +178,6 @@ _OLD_NAMES = {"__builtin__.long": "builtins.int", "__builtin__.unicode": "builti
 
 
 class _Unpickler(pickle.Unpickler):
-    goes_on_past_unknowns = False
-
     def __init__(self, file: IO[bytes], where: str, allowed: Allowed) -> None:
         super().__init__(file, encoding="utf-8")
         self._where, self._allowed = where, allowed
@@ -141,6 +187,7 @@ class _Unpickler(pickle.Unpickler):
         full = (
             _OLD_NAMES.get(full, full)
             .replace("__builtin__.", "builtins.")
+            .replace("copy_reg.", "copyreg.")
             .replace("numpy.core.", "numpy._core.")
         )
         if make := self._allowed.get(full) or _PLAIN.get(full):
@@ -149,23 +196,21 @@ class _Unpickler(pickle.Unpickler):
             f"{self._where} holds a pickled {full!r}, and zshard never runs a pickle. If you trust "
             "the file, load it with torch, and save its tensors and plain values with save_sharded"
         )
-        if not self.goes_on_past_unknowns:
-            raise UnsupportedValueError(reason)
-        return type("Unknown", (Unknown,), {"reason": reason})
+        return type("Unknown", (Unknown,), {"name": full, "reason": reason})
 
 
 def unpickle(
     file: IO[bytes], where: str, allowed: Allowed, persistent: Callable[[Any], Any] | None = None
 ) -> Any:
     class Unpickler(_Unpickler):
-        goes_on_past_unknowns = persistent is not None  # a saved state, as opposed to an index
-
         def persistent_load(self, saved_id: Any) -> Any:
             if persistent is None:
                 raise ValueError("it refers to data that it does not hold")
             return persistent(saved_id)
 
     try:
-        return Unpickler(file, where, allowed).load()
+        data = next_pickle(file)
+        # With all of it in its buffer, a damaged frame cannot make the unpickler skip bytes.
+        return Unpickler(io.BufferedReader(io.BytesIO(data), len(data)), where, allowed).load()
     except (pickle.UnpicklingError, EOFError, MemoryError, RuntimeError) as error:
         raise ValueError(f"its pickle is cut short or malformed ({error})") from None

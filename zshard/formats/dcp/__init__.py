@@ -1,0 +1,1 @@
+"""DCP's folders, and Megatron's."""

@@ -1,0 +1,1 @@
+"""Hugging Face folders: their files' names, configs and adapters."""
