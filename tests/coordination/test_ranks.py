@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import zshard
+from tests.executors import on_both, system_call
 from tests.ranks import DIED, run_ranks
 from tests.support import assert_same, bytes_read_by, on_linux, peak_memory_of
 from zshard import MismatchError, PerRank, Sharded, ZshardWarning
@@ -140,7 +141,7 @@ def save_replicas(rank, path):
         f"mesh{n}": distribute_tensor(torch.ones(50_000), mesh, [Replicate(), Shard(0)])
         for n in range(4)
     }
-    with mock.patch("os.write", wraps=os.write) as write:
+    with system_call("write", mock.Mock(wraps=os.write)) as write:
         zshard.save_sharded(path, state)
     return sum(len(call.args[1]) for call in write.call_args_list)
 
@@ -275,7 +276,7 @@ def fail_on_one_rank(rank, path, failing):
 
     zshard.save_sharded(path, state(1))
     full = OSError(errno.ENOSPC, "No space left on device")
-    broken = mock.patch("os.write", side_effect=full if rank == failing else os.write)
+    broken = system_call("write", mock.Mock(side_effect=full if rank == failing else os.write))
     with broken, pytest.raises(zshard.StorageError, match="No space left"):
         zshard.save_sharded(path, state(2), overwrite=True)
     with pytest.raises(zshard.UnsupportedValueError, match="cannot store 'bad'"):
@@ -286,6 +287,7 @@ def fail_on_one_rank(rank, path, failing):
     zshard.save_sharded(path, state(3), overwrite=True)
 
 
+@on_both
 @pytest.mark.parametrize("failing", [0, 2])
 def test_a_failure_on_one_rank_is_raised_on_all_and_the_old_checkpoint_stays(path, failing):
     run_ranks(3, fail_on_one_rank, path, failing)
@@ -311,13 +313,11 @@ def test_an_absent_rank_is_a_timeout_that_names_it(path, absent):
 def save_slowly(rank, path):
     state = {f"w{n}": Sharded((2,), {rank: np.ones(1)}) for n in range(30)}
     dist.barrier()
-    slow = mock.patch(
-        "os.write", side_effect=lambda *a, write=os.write: time.sleep(0.15 * rank) or write(*a)
-    )
-    with slow:
+    with system_call("write", lambda *a, write=os.write: time.sleep(0.15 * rank) or write(*a)):
         zshard.save_sharded(path, state, timeout=3)
 
 
+@on_both
 def test_a_slow_rank_that_makes_progress_is_waited_for(path):
     run_ranks(2, save_slowly, path)
     assert len(zshard.open(path)) == 30

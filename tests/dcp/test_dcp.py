@@ -1,5 +1,10 @@
 """zshard.dcp.Writer and Reader, under DCP's stock planners."""
 
+import types
+import uuid
+from http import HTTPStatus
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +17,7 @@ from tests.models import Model, gathered, parallelise, train, training_state
 from tests.ranks import run_ranks
 from tests.support import assert_same, files_in, flip_bit
 from tests.torch_versions import gathers_fsdp2_over_tp, hsdp_on_cpu, needs_torch
+from zshard.saving import rank_writer
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -101,6 +107,23 @@ def test_values_are_stored_with_no_pickle(path):
     assert_same(target, state(1))
 
 
+def test_the_reader_gives_the_member_of_an_int_enum_or_an_error(path):
+    def state(status):
+        return {"status": status, "nested": {"all": [status], "pair": (1, status)}}
+
+    zshard.save_sharded(path, state(HTTPStatus.GONE) | {"n": 7})
+    dcp.load(target := state(HTTPStatus.OK), storage_reader=zshard.dcp.Reader(path))
+    assert repr(target) == repr(state(HTTPStatus.GONE))
+    with pytest.raises(dcp.CheckpointException, match="'n' is stored as 7, which is no HTTPStatus"):
+        dcp.load({"n": HTTPStatus.OK}, storage_reader=zshard.dcp.Reader(path))
+
+
+@pytest.mark.parametrize("value", [uuid.SafeUUID.safe, types.SimpleNamespace(lr=0.5)])
+def test_the_writer_refuses_a_type_that_the_reader_could_not_give_back(path, value):
+    with pytest.raises(dcp.CheckpointException, match="could not give 'v' its type back"):
+        dcp.save({"v": value}, storage_writer=zshard.dcp.Writer(path))
+
+
 def test_failures_reach_the_caller_and_the_next_save_works(path):
     with pytest.raises(dcp.CheckpointException, match="stores no pickles"):
         dcp.save({"bad": ValueError()}, storage_writer=zshard.dcp.Writer(path))
@@ -142,3 +165,24 @@ def test_a_quantized_weight_is_not_widened_without_its_scale(path):
     target["up"]["weight_scale"] = torch.zeros(1, 1)
     dcp.load(target, storage_reader=zshard.dcp.Reader(path))
     assert_same(target, {"up": {"weight": weight.float(), "weight_scale": scale}})
+
+
+@pytest.mark.parametrize("writer", [zshard.dcp.Writer, dcp.FileSystemWriter])
+def test_the_reader_says_which_save_it_reads(path, writer):
+    saved = dcp.save({"w": torch.ones(2)}, storage_writer=writer(path)).storage_meta
+    first, second = (zshard.dcp.Reader(path).read_metadata().storage_meta for _ in range(2))
+    assert str(saved.checkpoint_id) == first.checkpoint_id == str(path)
+    assert first.save_id == second.save_id == saved.save_id is not None
+    assert first.load_id != second.load_id
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_writer_takes_the_options_of_dcps_own(path, monkeypatch, threads):
+    monkeypatch.setattr(rank_writer, "run", spy := Mock(wraps=rank_writer.run))
+    options = {"single_file_per_rank": True, "sync_files": False, "per_thread_copy_ahead": 0}
+    writer = zshard.dcp.Writer(path, thread_count=threads, cache_staged_state_dict=True, **options)
+    dcp.save(state := {"w": torch.ones(2)}, storage_writer=writer)
+    assert spy.call_args.kwargs["threads"] == threads
+    assert_same(zshard.load_sharded(path), state)
+    with pytest.raises(zshard.UnsupportedValueError, match="thread_count"):
+        zshard.dcp.Writer(path, thread_count=0)

@@ -1,7 +1,6 @@
 """What a state may hold, and that it comes back exactly."""
 
 import datetime
-import enum
 import io
 import os
 import struct
@@ -219,7 +218,6 @@ loop.append(loop)
         (object(), "'a/0', a object"),
         (print, "no pickles"),
         (Point(1), "Point"),
-        (enum.IntEnum("Colour", "RED").RED, "Colour"),
         (defaultdict(lambda: 0), "default factory"),
         ({object(): 1}, "a object"),
         (np.array([None]), "'a/0'.*dtype object"),

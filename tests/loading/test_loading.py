@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import types
 from collections import Counter
 
 import numpy as np
@@ -298,7 +297,7 @@ def test_targets_that_cannot_be_written(path, target):
 def test_an_unknown_object_is_not_replaced_behind_its_owners_back(path):
     zshard.save_sharded(path, {"app": {"model": Model()}})
     with pytest.raises(zshard.UnsupportedValueError, match="'app'"):
-        zshard.load_sharded(path, {"app": types.SimpleNamespace(model=Model())})
+        zshard.load_sharded(path, {"app": type("App", (), {"model": Model()})()})
 
 
 def test_wrong_paths_say_what_is_there(tmp_path):

@@ -39,6 +39,7 @@ class Interruption:
 
             return watched
 
+        patch.setattr(kind, "is_folder", False)  # or the kernel would open the chunks itself
         for name in ("open", "entries"):
             patch.setattr(kind, name, watch(getattr(kind, name)))
 
@@ -191,7 +192,7 @@ def follow_on_two_ranks(rank, folder):
             runs.save(2, state(2), collective=False)
         return open_file(store, key)
 
-    LocalStore.open = move_on_once
+    LocalStore.open, LocalStore.is_folder = move_on_once, False
     with pytest.warns(zshard.ZshardWarning, match="Other ranks may have loaded another"):
         return step_of(runs.load())
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import zshard
+from tests.executors import system_call
 from tests.models import Model, gathered, parallelise, train, training_state
 from tests.ranks import run_ranks
 from tests.support import assert_same, on_linux, process_field
@@ -29,13 +30,13 @@ class Gate:
             assert self.opened.wait(60)
             return write(*args)
 
-        self._patch = mock.patch("os.write", write)
-        self._patch.start()
+        self._patch = system_call("write", write)
+        self._patch.__enter__()
         return self
 
     def __exit__(self, *error):
         self.opened.set()
-        self._patch.stop()
+        self._patch.__exit__(*error)
 
 
 def test_the_state_may_change_as_soon_as_the_call_returns(path):

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import zshard
 from tests import faults
+from tests.executors import on_both, through_os
 from tests.models import Model, parallelise
 from tests.ranks import run_ranks
 from tests.support import ROOT, on_linux
@@ -84,6 +85,12 @@ def lines_run_by(save, folder, state):
     return list(lines)
 
 
+def assert_few_were_missed(missed, lines):
+    """Python's own lines also depend on its caches and its garbage collector."""
+    assert sum(file.startswith(str(ROOT / "zshard")) for file, _ in missed) <= _BY_CHANCE, missed
+    assert len(missed) <= len(lines) // 10, missed
+
+
 def at_line(line, handler):
     """Call a handler once, just before that line."""
     handlers = [handler]
@@ -96,6 +103,7 @@ def interrupt():
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    through_os(monkeypatch.setattr)
     monkeypatch.setattr(os, "fsync", lambda fd: None)  # thousands of saves, none of them durable
     return tmp_path
 
@@ -103,26 +111,26 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("save", ASYNC_FIRST)
 def test_an_interrupt_at_every_line(folder, save):
     lines = lines_run_by(save, folder, state(0))
-    before, interrupted = resources(), 0
+    before, missed = resources(), set(lines)
     for number, line in enumerate(lines):
         live, result = state(1), None
         try:
             with at_line(line, interrupt):
                 result = save(folder / str(number), live)
         except KeyboardInterrupt:
-            interrupted += 1
+            missed.remove(line)
         live["t"].zero_()
         finish(save(folder / "next", state(number + 2), overwrite=True))
         assert value_at(folder / str(number)) in (1, None if result is None else 1), line
         assert value_at(folder / "next") == number + 2, line
         assert_nothing_is_left(folder, before)
-    assert interrupted >= len(lines) - _BY_CHANCE
+    assert_few_were_missed(missed, lines)
 
 
 @pytest.mark.parametrize("save", ASYNC_FIRST)
 def test_a_save_from_a_handler_at_every_line(folder, save):
     lines = lines_run_by(save, folder, state(0))
-    before, inner, entered = resources(), itertools.cycle(SAVES.values()), 0
+    before, inner, missed = resources(), itertools.cycle(SAVES.values()), set(lines)
     for number, line in enumerate(lines):
         live, results, other = state(1), [], folder / f"inner {number}"
 
@@ -133,14 +141,16 @@ def test_a_save_from_a_handler_at_every_line(folder, save):
             results.append(save(folder / str(number), live))
         live["t"].zero_()
         list(map(finish, results))
-        entered += len(results) - 1
+        if len(results) == 2:
+            missed.remove(line)
         assert value_at(folder / str(number)) == 1, line
         assert value_at(other) == (2 if len(results) == 2 else None), line
         assert_nothing_is_left(folder, before)
-    assert entered >= len(lines) - _BY_CHANCE
+    assert_few_were_missed(missed, lines)
 
 
 def interrupt_one_of_two_ranks(rank, folder, save, victim):
+    through_os(setattr)
     os.fsync = lambda fd: None
     lines = lines_run_by(save, folder, state(0, rank, 2))
     # Before its capture begins, an interrupted call is a skipped one, which other tests cover.
@@ -187,6 +197,7 @@ def ctrl_c():
     signal.signal(signal.SIGINT, previous)
 
 
+@on_both
 @pytest.mark.parametrize("in_place", [False, True])
 def test_ctrl_c_at_every_storage_call(place, monkeypatch, ctrl_c, in_place):
     options = {"layout": "plain" if in_place else "packed"}

@@ -21,6 +21,15 @@ class Call(NamedTuple):
     previous_url: str = ""  # of this rank's last save that succeeded
     in_lockstep: bool = False  # its caller waits for all ranks, and did so in that save too
     after_interrupt: bool = False  # this rank's last call was interrupted
+    is_load: bool = False  # a load has no URL here, since the ranks compare what they have opened
+
+    @property
+    def in_words(self) -> str:
+        return "the load" if self.is_load else f"the save to {self.url!r}"
+
+    @property
+    def verb(self) -> str:
+        return "load" if self.is_load else "save"
 
     def differs_from(self, other: Call) -> bool:
         """Whether the two are certain to be different saves."""

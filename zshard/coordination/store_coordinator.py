@@ -138,6 +138,17 @@ class StoreCoordinator(Coordinator):
             self._wait(f"reply {name}", lambda: self._absent(name) or [0])
             return self._receive(kind, [f"reply {name}"])[0]
 
+    def scatter(self, kind: type[M], replies: list[M]) -> M:
+        """This rank's one of rank 0's replies to the last `gather`."""
+        name = str(self._round)
+        with in_contact():
+            if self.rank == 0:
+                for rank in range(1, self.size):
+                    self._send(f"reply {name}/{rank}", replies[rank])
+                return replies[0]
+            self._wait(key := f"reply {name}/{self.rank}", lambda: self._absent(name) or [0])
+            return self._receive(kind, [key])[0]
+
     def _count(self, name: str) -> None:
         self._store.add("heartbeat", 1)
         if self._store.add(name, 1) == self.size:
@@ -173,11 +184,11 @@ class StoreCoordinator(Coordinator):
         if not is_first and self._poll(key, min(self._timeout, 10 * _PARTING_SECONDS)):
             return
         missing = [self.members[rank] for rank in absent()] if is_first else []
+        advice = "to save from one process alone, pass collective=False, and to wait longer, "
         raise RankTimeoutError(
-            f"the save made no progress for {self._timeout:g} s, waiting for "
-            f"{f'rank {listing(missing)}' if missing else 'another rank'}. Every rank must call "
-            "it; to save from one process alone, pass collective=False, and to wait longer, "
-            "timeout="
+            f"the {self.call.verb} made no progress for {self._timeout:g} s, waiting for "
+            f"{f'rank {listing(missing)}' if missing else 'another rank'}. Every rank must call it"
+            + (" with collective=True" if self.call.is_load else f"; {advice}timeout=")
         )
 
     def _poll(self, key: str, seconds: float) -> bool:
@@ -201,8 +212,8 @@ class StoreCoordinator(Coordinator):
                 return False
             elif now - changed > _LATECOMER_SECONDS and self._awaits_a_latecomer(key):
                 raise RankTimeoutError(
-                    f"the save to {self.call.url!r} was not made, since another rank took it for "
-                    "an earlier one that had timed out. The ranks meet again at the next save"
+                    f"{self.call.in_words} was not made, since another rank took it for an earlier "
+                    f"one that had timed out. The ranks meet again at the next {self.call.verb}"
                 )
         return True
 
@@ -222,8 +233,8 @@ class StoreCoordinator(Coordinator):
         is_over, failure = self._epoch_is_over(), self._failure()
         if failure is None and is_over:
             return Superseded(
-                f"the save to {self.call.url!r} was not made, since another rank was interrupted, "
-                "was restarted, or has gone on to a later save"
+                f"{self.call.in_words} was not made, since another rank was interrupted, "
+                f"was restarted, or has gone on to a later {self.call.verb}"
             )
         return None if failure is None else failure.error()
 

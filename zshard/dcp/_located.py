@@ -13,6 +13,10 @@ class Located:
         if checkpoint_id is not None:
             self._store = locate(checkpoint_id, self._storage_options)
 
+    @property
+    def checkpoint_id(self) -> str:
+        return self._store.url
+
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Location) -> bool:
         try:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TypeGuard
 
 import torch
@@ -12,6 +14,7 @@ from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
     Metadata,
+    StorageMeta,
     TensorProperties,
     TensorStorageMetadata,
 )
@@ -25,12 +28,15 @@ from zshard.engine.array import Array
 from zshard.engine.views import ShardView
 from zshard.errors import MismatchError
 from zshard.formats.contents import for_rank, warn_of_borrowing
+from zshard.formats.dcp.folder import DcpContents
 from zshard.formats.detect import open_contents
 from zshard.formats.roles import Roles
 from zshard.geometry.box import Box
 from zshard.geometry.layout import Shard, ShardPiece
+from zshard.handlers.problems import Problems
 from zshard.handlers.process_group import process_place
 from zshard.handlers.reads import Reads, read_now
+from zshard.handlers.retyping import retype
 from zshard.handlers.torch import deepspeed
 from zshard.handlers.torch.allocation import torch_dtype
 from zshard.handlers.torch.tensors import is_dtensor
@@ -47,6 +53,11 @@ class Reader(Located, StorageReader):
         self._leaves: dict[str, object] = {}
         self._borrowed: list[str] = []
         self._roles = Roles({}, {}, [])
+        self._load_id = str(uuid.uuid4())
+
+    def reset(self, checkpoint_id: Location | None = None) -> None:
+        super().reset(checkpoint_id)
+        self._load_id = str(uuid.uuid4())
 
     def read_metadata(self) -> Metadata:
         contents, (members, rank) = open_contents(self._store), process_place(None)
@@ -60,9 +71,11 @@ class Reader(Located, StorageReader):
             raise MismatchError(
                 "DCP joins keys with dots, and two of these collide; use load_sharded"
             )
+        save_id = contents.dcp_save_id if isinstance(contents, DcpContents) else contents.save_id
         return Metadata(
             {fqn: _describe(leaf) for fqn, leaf in self._leaves.items()},
             planner_data={".".join(map(str, path)): path for path, _ in flat},
+            storage_meta=StorageMeta(self.checkpoint_id, save_id, self._load_id),
         )
 
     def set_up_storage_reader(
@@ -96,7 +109,7 @@ class Reader(Located, StorageReader):
                 if is_tensor and not _is_tensor(leaf):
                     raise MismatchError(f"{fqn!r} is a tensor here, but was not saved as one")
             if not is_tensor or not _is_tensor(leaf):
-                torch.save(read_now(leaf), pickled := io.BytesIO())
+                torch.save(_typed(fqn, read_now(leaf), targets.get(fqn)), pickled := io.BytesIO())
                 planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
             elif fqn not in placed:
                 box = Box(tuple(item.storage_offsets), tuple(item.lengths))
@@ -119,6 +132,21 @@ class Reader(Located, StorageReader):
         warn_of_borrowing(
             [n for n, start in dotted.items() if any(f"{w}.".startswith(start) for w in wanted)]
         )
+
+
+@dataclass
+class _Checks:
+    strict: bool = True
+    selection: Selection = field(default_factory=Selection)
+    problems: Problems = field(default_factory=Problems)
+
+
+def _typed(fqn: str, value: object, target: object) -> object:
+    """The value with its target's enums. DCP leaves only those that are numbers or strings."""
+    finish = retype(target, value, (fqn,), checks := _Checks())
+    if checks.problems.misfits:
+        raise MismatchError(checks.problems.misfits[0])
+    return finish()
 
 
 def _fill(reads: Reads, name: str, array: Array, target: torch.Tensor) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import sys
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
@@ -21,18 +23,19 @@ from zshard.geometry.box import Box
 from zshard.handlers import table
 from zshard.handlers.process_group import process_place
 from zshard.handlers.shards import LocalShards
-from zshard.saving.assign import GlobalPlanner
 from zshard.saving.capture import capture
-from zshard.saving.global_plan import destination_of, global_plan
+from zshard.saving.global_plan import GlobalPlanner, destination_of, global_plan
 from zshard.saving.merge import GlobalTensor, Holding, Sidecar
 from zshard.saving.messages import GlobalPlan, Written
 from zshard.saving.rank_writer import RankWriter
 from zshard.spec import dtypes, values
 from zshard.spec.builder import ManifestBuilder, encode_attrs, fits_inline
+from zshard.spec.limits import is_within
 from zshard.spec.values import Encoded
 from zshard.storage.locate import Location, StorageOptions
 from zshard.tree import trees
 from zshard.tree.selection import Selection
+from zshard.tree.structs import is_struct
 
 # Rank 0's saves that have begun and not committed, by path. DCP never tells a writer that its
 # save failed, and the retry usually has a new writer. So the process keeps these, and the next
@@ -57,7 +60,9 @@ class _Reply(NamedTuple):
 class Writer(Located, StorageWriter):
     """Makes `dcp.save` and `dcp.async_save` write a zshard checkpoint, with no pickle in it.
 
-    The options are those of `save_sharded`.
+    The first options are those of `save_sharded`. The last five are `FileSystemWriter`'s:
+    `thread_count` is how many threads write, and the others change nothing, since zshard always
+    syncs, copies a window at a time, and has `layout` for the number of files.
     """
 
     def __init__(
@@ -69,10 +74,21 @@ class Writer(Located, StorageWriter):
         compression: str | None = None,
         layout: str = "plain",
         storage_options: StorageOptions = None,
+        thread_count: int | None = None,
+        single_file_per_rank: bool | None = None,
+        sync_files: bool | None = None,
+        per_thread_copy_ahead: int | None = None,
+        cache_staged_state_dict: bool | None = None,
     ) -> None:
+        if thread_count is not None and not is_within(thread_count, 1, sys.maxsize):
+            raise UnsupportedValueError(f"thread_count= takes a positive int, not {thread_count!r}")
         super().__init__(path, storage_options)
         self._options = Options(overwrite, compression, layout)
-        self._attrs = encode_attrs(attrs)
+        self._attrs, self._threads = encode_attrs(attrs), thread_count
+
+    def storage_meta(self) -> StorageMeta:
+        """A save gets its id as it begins, so only the metadata that it returns has one."""
+        return StorageMeta(checkpoint_id=self.checkpoint_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: object, **kwargs: object) -> None:
         if not kwargs.get("use_collectives", True) and len(process_place(None)[0]) > 1:
@@ -89,14 +105,15 @@ class Writer(Located, StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        manifest = ManifestBuilder[GlobalTensor](
+        manifest = ManifestBuilder[str](
             world_size=len(plans),
             packed=self._options.packed,
             compression=self._options.compression,
             attrs=self._attrs,
             text_keys=True,
         )
-        assignments = GlobalPlanner(_merge(plans), len(plans)).plan(manifest)
+        # DCP lists every rank's every box, which is too much to keep between saves.
+        assignments = GlobalPlanner(_merge(plans), len(plans), reuse=False).plan(manifest)
         if failed := _unfinished.pop(self._store.url, None):
             failed.abort()
         output = Output(self._store, manifest, overwrite=self._options.overwrite, on_cluster=False)
@@ -119,7 +136,10 @@ class Writer(Located, StorageWriter):
                 small_values[sidecar.number] = node
                 del nodes[sidecar.node_id]
         writer = RankWriter(request.plan, nodes.get, request.rank, request.rank)
-        written = writer.write(destination_of(request.plan, self._store), ignore)
+        destination = destination_of(request.plan, self._store)
+        if self._threads is not None:
+            destination.store.write_threads = self._threads
+        written = writer.write(destination, ignore)
         done: Future[list[WriteResult]] = Future()
         reply = _Reply(written, small_values)
         done.set_result([WriteResult(MetadataIndex(""), writer.nbytes, reply)])
@@ -136,6 +156,7 @@ class Writer(Located, StorageWriter):
         except BaseException:
             output.abort()
             raise
+        metadata.storage_meta = StorageMeta(self.checkpoint_id, output.manifest.save_id)
 
 
 def _box(item: WriteItem) -> Box:
@@ -146,7 +167,7 @@ def _box(item: WriteItem) -> Box:
 def _merge(plans: list[SavePlan]) -> object:
     """The tree that DCP's flat keys stand for, as zshard's planner takes it."""
     paths = {fqn: path for plan in plans for fqn, path in (plan.planner_data or {}).items()}
-    nodes: dict[str, GlobalTensor | Sidecar] = {}
+    nodes: dict[str, list[Holding] | Sidecar] = {}
     for rank, plan in enumerate(plans):
         for item in plan.items:
             fqn, data = item.index.fqn, item.tensor_data
@@ -157,11 +178,18 @@ def _merge(plans: list[SavePlan]) -> object:
             holding = Holding(
                 (rank,), tuple(data.size), dtype, "torch", trusted=True, boxes=(_box(item),)
             )
-            tensor = nodes.setdefault(fqn, GlobalTensor(fqn, []))
-            assert isinstance(tensor, GlobalTensor)
-            tensor.holdings.append(holding)
+            holdings = nodes.setdefault(fqn, [])
+            assert isinstance(holdings, list)
+            holdings.append(holding)
+    leaves = {k: GlobalTensor(k, tuple(n)) if isinstance(n, list) else n for k, n in nodes.items()}
     ordered = {fqn: paths.get(fqn, (fqn,)) for fqn in (*paths, *nodes) if fqn in nodes}
-    return trees.nest((trees.with_indices(path), nodes[fqn]) for fqn, path in ordered.items())
+    return trees.nest((trees.with_indices(path), leaves[fqn]) for fqn, path in ordered.items())
+
+
+def _would_lose_its_type(value: object) -> bool:
+    """DCP shows a reader only those targets that are tensors, numbers or strings."""
+    is_enum = isinstance(value, Enum) and not isinstance(value, int | float | str)
+    return is_enum or is_struct(value)
 
 
 def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, object]:
@@ -171,6 +199,11 @@ def _resolve(plan: SavePlan, planner: SavePlanner) -> dict[str, object]:
         if isinstance(data, io.BytesIO):
             # The planner pickled this value a moment ago, in this process.
             value = torch.load(io.BytesIO(data.getvalue()), weights_only=False)
+            if trees.holds(value, _would_lose_its_type):
+                raise UnsupportedValueError(
+                    f"dcp.load could not give {fqn!r} its type back; convert it to plain data, or "
+                    "use save_sharded"
+                )
             nodes[fqn] = capture({fqn: value}, Selection())[fqn]
             continue
         box, local = _box(item), table.local_shards(fqn, data)

@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Handler(ABC, Generic[T]):
     """Saves and loads one kind of value. One instance serves every save, so it keeps no state."""
 
-    loads_in_place: ClassVar[bool] = True  # a load changes the value, and does not replace it
+    is_composite: ClassVar[bool] = False  # it is a tensor, but is stored as a dict of tensors
     sees_all_ranks: ClassVar[bool] = False  # `bind` gets RankValues, not only this rank's value
 
     def accepts(self, value: object) -> bool:
@@ -47,6 +47,10 @@ class Handler(ABC, Generic[T]):
         With `loose`, the stored structure wins, and the target only offers memory to fill.
         """
 
+    def loads_in_place(self, value: T) -> bool:
+        """Whether a load changes the value, and does not only replace it."""
+        return True
+
     def is_learned(self, value: T) -> bool:
         """Whether training made it, so that another rank's value must not stand in for it."""
         return False
@@ -57,7 +61,7 @@ class Handler(ABC, Generic[T]):
 
     def is_required(self, value: T) -> bool:
         """Whether a load must report that it is not stored, and may not drop it from the state."""
-        return self.loads_in_place
+        return self.loads_in_place(value)
 
     def has_members(self, value: T) -> bool:
         """Whether select= can choose names inside it without choosing all of it."""
@@ -109,15 +113,18 @@ class TensorHandler(Handler[T]):
         context.found += 1
         if isinstance(stored, Array) and stored.shape == shards.shape:
             return self.bind_array(target, shards, stored, path, context)
-        if loose and shards.whole and not self.is_learned(target):
+        name, resizing = name_of(path), context.resizing
+        if loose and shards.whole and not self.is_learned(target) and not resizing.names(name):
             return Constant(context.fresh(stored, path))
+        if isinstance(stored, Array) and resizing.takes(name, stored, shards):
+            return self.bind_array(target, shards, stored, path, context)
         context.misfit(path, stored, f"a tensor of shape {shards.shape}")
         return Constant(target)
 
     def bind_array(
         self, target: T, shards: LocalShards, array: Array, path: Path, context: LoadContext
     ) -> Finish:
-        """Bind the target to a stored array of its shape."""
+        """Bind the target to a stored array of its shape, or of one that resize= allows."""
         if misfit := context.reads.fill(name_of(path), array, target, shards):
             context.problems.misfits.append(misfit)
         return Constant(target)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from enum import Enum
 from string import digits
 
-from zshard.handlers import table
+from zshard.handlers import retyping, table
 from zshard.handlers.base import Handler
 from zshard.handlers.context import LoadContext, SaveContext
 from zshard.handlers.finish import Constant, Finish
 from zshard.handlers.stored import ABSENT, Dict, is_dict, is_sequence, lookup, unclaimed
 from zshard.handlers.value_handler import replace
-from zshard.tree import trees
+from zshard.spec.values import require_plain_keys, without_enum
+from zshard.tree import structs, trees
 from zshard.tree.trees import Group, Path, name_of
 
 Container = Dict | Sequence[object]
@@ -20,12 +22,17 @@ _CONTAINERS = trees.DICTS | trees.SEQUENCES
 
 
 class ContainerHandler(Handler[Container]):
-    loads_in_place = False  # whether it is depends on its members
-
     def accepts(self, value: object) -> bool:
         return type(value) in _CONTAINERS  # a subclass may have more than its members
 
     def expand(self, value: Container, path: Path, context: SaveContext) -> object:
+        if is_dict(value) and any(isinstance(key, Enum) for key in value):
+            if not context.may_select(path):
+                return value
+            require_plain_keys(value, path)
+            value = trees.rebuild(value, [(without_enum(k), member) for k, member in value.items()])
+        if trees.is_flat_dict(value):
+            return dict(value)
         if (members := trees.children(value)) is None:
             return value
         expanded = [(key, context.expand(m, trees.descend(path, key))) for key, m in members]
@@ -34,18 +41,22 @@ class ContainerHandler(Handler[Container]):
     def bind(
         self, target: Container, stored: object, path: Path, context: LoadContext, loose: bool
     ) -> Finish:
+        if is_dict(target) and is_dict(stored):
+            stored = retyping.with_keys_like(target, stored)
         has_targets = trees.holds(target, table.is_loaded_in_place)
         if has_targets and _is_keyed_by_rank(target, stored, context):
             says_what_is_wanted = False
         elif path:
-            says_what_is_wanted = is_dict(target) and has_targets
+            says_what_is_wanted = (
+                is_dict(target) and has_targets and trees.holds(target, _is_target)
+            )
         else:
             says_what_is_wanted = is_dict(target) or has_targets
         # select= turns a container that it has pruned into a Group. If that was a list and it
         # was saved, it comes back as a dict by position.
         pruned = type(stored) is Group or (has_targets and is_dict(stored) and not is_dict(target))
         if (says_what_is_wanted and not loose) or pruned:
-            add_stored = not has_targets and bool(path)
+            add_stored = bool(path) and not trees.holds(target, _is_target)
             return _with_target_keys(target, stored, path, context, add_stored)
         if context.text_keys and is_dict(target) and is_dict(stored):
             return _with_stored_keys(target, _with_keys_like(target, stored), path, context, loose)
@@ -53,8 +64,19 @@ class ContainerHandler(Handler[Container]):
             return _with_stored_keys(target, stored, path, context, loose)
         return replace(target, stored, path, context)
 
+    def loads_in_place(self, value: Container) -> bool:
+        return False  # whether it is depends on its members
+
     def has_members(self, value: Container) -> bool:
         return bool(trees.children(value))
+
+
+def _is_target(leaf: object) -> bool:
+    """A struct of plain values is data, and so does not narrow a load to the keys of its dict."""
+    if not structs.is_struct(leaf):
+        return table.is_loaded_in_place(leaf)
+    inside = (each for _, each in structs.leaves_inside(leaf) if not structs.is_struct(each))
+    return any(map(table.is_loaded_in_place, inside))
 
 
 def _is_keyed_by_rank(target: Container, stored: object, context: LoadContext) -> bool:
@@ -91,7 +113,7 @@ def _with_target_keys(
     elif context.inside_object:
         context.problems.unread += [name_of((*path, key)) for key in spare]
     bound = {
-        key: context.bind(member, lookup(stored, key), trees.descend(path, key))
+        key: context.bind(member, lookup(stored, key), trees.descend(path, without_enum(key)))
         for key, member in wanted.items()
     }
     return lambda: _updated(target, target, bound)
@@ -107,22 +129,24 @@ def _with_stored_keys(
     required = [
         key
         for key, member in offered.items()
-        if key not in (members or ()) and trees.holds(member, _is_required)
+        if key not in (members or ()) and trees.holds(member, table.is_required)
     ]
     if members is None and not required:
         return Constant(context.fresh(stored, path))
     if members is None:
         context.misfit(path, stored, f"a {type(target).__name__}")
         return Constant(target)
-    bound = {}
+    bound: dict[object, Finish] = {}
+    typical = retyping.typical(offered.values())
     for key, member in (members | dict.fromkeys(required, ABSENT)).items():
-        old, below = offered.get(key), trees.descend(path, key)
-        bound[key] = context.bind(old, member, below, loose=loose or table.is_tensor(old))
+        old, below = offered.get(key), trees.descend(path, without_enum(key))
+        is_new = key not in offered and retyping.is_typed(typical)
+        if is_new and retyping.stands_for(typical, key, member):
+            loaded = context.fresh(member, below)
+            bound[key] = retyping.retype(typical, loaded, below, context, is_example=True)
+        else:
+            bound[key] = context.bind(old, member, below, loose=loose or table.is_tensor(old))
     return lambda: _updated(target, stored, bound)
-
-
-def _is_required(value: object) -> bool:
-    return table.handler_for(value).is_required(value)
 
 
 def _with_keys_like(target: Dict, stored: Dict) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from zshard.engine.array import Array
@@ -11,8 +11,9 @@ from zshard.formats.contents import RankValues
 from zshard.formats.roles import Roles
 from zshard.handlers.finish import Finish
 from zshard.handlers.problems import Problems
+from zshard.handlers.resizing import Resizing
 from zshard.handlers.shards import LocalShards
-from zshard.tree import trees
+from zshard.tree import structs, trees
 from zshard.tree.selection import Selection
 from zshard.tree.trees import Path
 
@@ -38,8 +39,11 @@ class StateIndex:
         return state_dict
 
     def leaves(self) -> Iterator[tuple[Path, object]]:
-        for path, tree in self._trees:
-            yield from trees.leaves(tree, path)
+        found = [pair for path, tree in self._trees for pair in trees.leaves(tree, path)]
+        yield from found
+        for path, leaf in found:
+            if structs.is_struct(leaf):
+                yield from structs.leaves_inside(leaf, path)
 
     def adapter(self, make: Callable[[_Value], _Adapter], value: _Value) -> _Adapter:
         """`make(value)`, computed once in a save or a load."""
@@ -55,6 +59,9 @@ class SaveContext(Protocol):
 
     def expand(self, node: object, path: Path) -> object:
         """Have the node's own handler expand it."""
+
+    def may_select(self, path: Path) -> bool:
+        """False if select= is sure to leave out all that is under the path."""
 
     def are_same(self, first: object, second: object, path: Path) -> bool:
         """Whether two nodes would be stored alike."""
@@ -74,7 +81,7 @@ class PendingReads(Protocol):
     def fill(
         self, name: str, array: Array, target: object, shards: LocalShards | None = None
     ) -> str | None:
-        """Plan to fill a target of the array's shape, or return why it cannot be."""
+        """Plan to fill what a target has in common with the array, or return why it cannot be."""
 
     def note_new(self, shards: LocalShards) -> None:
         """Say that this load has allocated a tensor, which nothing has touched yet."""
@@ -98,6 +105,7 @@ class LoadContext(Protocol):
     saved_world_size: int
     saved_rank: int | None  # this rank, if the save had the same number of ranks
     selection: Selection
+    resizing: Resizing
     strict: bool
     roles: Roles
     problems: Problems
@@ -131,3 +139,13 @@ class LoadContext(Protocol):
 
     def watch_meta_tensors(self, names: Callable[[], Iterable[str]]) -> None:
         """After the load, `names` says which tensors still have no memory, for a warning."""
+
+
+@contextmanager
+def inside_object(context: LoadContext) -> Iterator[None]:
+    """What is bound within this will be given to an object's `load_state_dict`."""
+    was_inside, context.inside_object = context.inside_object, True
+    try:
+        yield
+    finally:
+        context.inside_object, context.has_objects = was_inside, True

@@ -6,11 +6,11 @@ import itertools
 import math
 from typing import TYPE_CHECKING
 
+from zshard.engine.buffers import refuse_masked
 from zshard.errors import UnsupportedValueError
 from zshard.geometry.grid import Grid
 from zshard.handlers import table
 from zshard.handlers.base import TensorHandler
-from zshard.handlers.numpy_handler import refuse_masked
 from zshard.handlers.shards import Lazy, LocalShards
 from zshard.spec import dtypes
 

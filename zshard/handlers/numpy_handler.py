@@ -2,26 +2,16 @@
 
 import numpy as np
 
-from zshard.engine.buffers import HostBuffer
+from zshard.engine.buffers import HostBuffer, refuse_masked
 from zshard.engine.results import new_array
 from zshard.engine.scratch import NDArray
-from zshard.errors import UnsupportedValueError
 from zshard.geometry.box import Shape
 from zshard.geometry.layout import Shard
 from zshard.handlers import table
 from zshard.handlers.base import TensorHandler
-from zshard.handlers.optional import is_a
 from zshard.handlers.shards import LocalShards, place
 from zshard.spec import dtypes
 from zshard.spec.dtypes import DType
-
-
-def refuse_masked(name: str, array: object) -> None:
-    if is_a(array, "numpy.ma", "MaskedArray"):
-        raise UnsupportedValueError(
-            f"cannot use {name!r}: a MaskedArray is not a plain tensor or array, and its mask "
-            "would be lost; store its data and its mask as two arrays"
-        )
 
 
 class NumPyHandler(TensorHandler[NDArray]):

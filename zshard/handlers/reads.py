@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -15,6 +15,7 @@ from zshard.engine.compare import are_equal
 from zshard.engine.pages import prefer_huge_pages
 from zshard.engine.planner import Request
 from zshard.engine.progress import Progress, reporting
+from zshard.engine.scheduler import Advance
 from zshard.errors import UnsupportedValueError
 from zshard.formats.casts import NO_CASTS, Casts
 from zshard.formats.roles import HOW_TO_DEQUANTIZE, Roles, without_scale
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 # A string, so that torch is not imported.
 Device: TypeAlias = "torch.device | str | int | None"
+Reader = Callable[[list[Request], Advance], None]
 
 
 @dataclass
@@ -86,7 +88,7 @@ class Reads:
     def fill(
         self, name: str, array: Array, target: object, shards: LocalShards | None = None
     ) -> str | None:
-        """Plan to fill a target of the array's shape, or return why it cannot be."""
+        """Plan to fill what a target has in common with the array, or return why it cannot be."""
         shards = shards or table.local_shards(name, target)
         if shards.dtype is not None and shards.dtype != array.dtype:
             if not can_cast(array.dtype, shards.dtype):
@@ -158,8 +160,7 @@ class Reads:
             f"{first.name!r} and {other.name!r} are tied here, but are stored with different "
             "values; untie them, or choose one with select="
             for first, other in pairs
-            if other.array is not first.array
-            and not all(are_equal(first.array, other.array, box) for box in _boxes(first.shards))
+            if other.array is not first.array and _differ(first.array, other.array, first.shards)
         ]
 
     def lost_scales(self, roles: Roles) -> list[str]:
@@ -184,7 +185,11 @@ class Reads:
             fill.shards = handler.local_shards(fill.name, fill.target)
             self.note_new(fill.shards)
         dtype = fill.shards.dtype or fill.array.dtype
-        return [Request(fill.array, p.box, p.buffer, p.start, dtype) for p in fill.shards.pieces]
+        pieces = fill.shards.pieces
+        if fill.array.shape != fill.shards.shape:
+            corners = (p._replace(box=p.box.intersect(Box.whole(fill.array.shape))) for p in pieces)
+            pieces = [piece for piece in corners if piece.box.volume]
+        return [Request(fill.array, p.box, p.buffer, p.start, dtype) for p in pieces]
 
     def run_early(self) -> list[str]:
         """Run what is planned so far, and forget it. With conflicts, return those instead."""
@@ -198,7 +203,7 @@ class Reads:
         self._fills.clear()
         return []
 
-    def run(self, progress: Progress = False) -> None:
+    def run(self, progress: Progress = False, read: Reader | None = None) -> None:
         requests: list[Request] = []
         new: list[Request] = []
         for fill in self._fills.values():
@@ -210,14 +215,15 @@ class Reads:
         total = sum(request.nbytes for request in requests)
         try:
             with reporting(progress, "load", total) as advance:
-                planner.read(requests, advance)
+                (read or planner.read)(requests, advance)
             require_intact(requests)
         finally:
             finish_all(target for fill in self._fills.values() for target in fill.targets())
 
 
-def _boxes(shards: LocalShards) -> list[Box]:
-    return [Box.whole(shards.shape)] if shards.meta else [piece.box for piece in shards.pieces]
+def _differ(first: Array, second: Array, shards: LocalShards) -> bool:
+    boxes = [Box.whole(shards.shape)] if shards.meta else [piece.box for piece in shards.pieces]
+    return first.shape != second.shape or not all(are_equal(first, second, box) for box in boxes)
 
 
 def finish_all(tensors: Iterable[object]) -> None:

@@ -34,7 +34,7 @@ class BufferPiece(NamedTuple):
 
 
 def place(shard: Shard, buffer: Buffer) -> list[BufferPiece]:
-    return [BufferPiece(piece.box, buffer, piece.local) for piece in shard.pieces]
+    return [BufferPiece(box, buffer, local) for box, local in shard.pieces]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class Lazy(NamedTuple):
     token: str  # equal only for equal data
 
 
-@dataclass
+@dataclass(slots=True)
 class LocalShards:
     """A tensor as a save or a load sees it: its global shape, and this rank's boxes in memory."""
 

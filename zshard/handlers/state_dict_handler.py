@@ -4,8 +4,9 @@ from typing import Any, Protocol
 
 from zshard.handlers import table
 from zshard.handlers.base import Handler
-from zshard.handlers.context import LoadContext, SaveContext
+from zshard.handlers.context import LoadContext, SaveContext, inside_object
 from zshard.handlers.finish import Finish, restoring
+from zshard.tree.structs import is_stateful
 from zshard.tree.trees import Path
 
 
@@ -17,11 +18,7 @@ class Stateful(Protocol):
 
 class StateDictHandler(Handler[Stateful]):
     def accepts(self, value: object) -> bool:
-        return (
-            not isinstance(value, type)
-            and callable(getattr(value, "state_dict", None))
-            and callable(getattr(value, "load_state_dict", None))
-        )
+        return is_stateful(value)
 
     def expand(self, value: Stateful, path: Path, context: SaveContext) -> object:
         return context.expand(context.index.include(path, value.state_dict()), path)
@@ -33,9 +30,8 @@ class StateDictHandler(Handler[Stateful]):
         self, target: Stateful, stored: object, path: Path, context: LoadContext, loose: bool
     ) -> Finish:
         state = context.index.include(path, target.state_dict())
-        was_inside, context.inside_object = context.inside_object, True
-        loaded = context.bind(state, stored, path, loose=loose)
-        context.inside_object, context.has_objects = was_inside, True
+        with inside_object(context):
+            loaded = context.bind(state, stored, path, loose=loose)
         return restoring(target, target.load_state_dict, loaded)
 
 

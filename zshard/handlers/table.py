@@ -27,14 +27,14 @@ class TypeName(NamedTuple):
     name: str
 
 
-_handlers: dict[type | TypeName, Handler[Any]] = {}
+_handlers: dict[type | TypeName, tuple[Handler[Any], ...]] = {}
 _allocators: dict[Framework, TensorHandler[Any]] = {}
 _PLAIN = PlainValueHandler()
 
 
 def register(handler: Handler[Any], *types: type | TypeName) -> None:
-    """Use a handler for these types and their subclasses."""
-    _handlers.update(dict.fromkeys(types, handler))
+    """Use a handler for these types and their subclasses. It is asked before a type's others."""
+    _handlers.update({kind: (handler, *_handlers.get(kind, ())) for kind in types})
     if isinstance(handler, TensorHandler) and handler.allocates is not None:
         _allocators[handler.allocates] = handler
     _candidates.cache_clear()
@@ -56,7 +56,12 @@ def allocator_for(framework: Framework) -> TensorHandler[Any]:
 
 
 def tensor_handler_for(name: str, value: object) -> TensorHandler[Any]:
-    if not isinstance(handler := handler_for(value), TensorHandler):
+    if (handler := handler_for(value)).is_composite:
+        raise UnsupportedValueError(
+            f"cannot use {name!r} here: this {type(value).__name__} is made of several tensors. "
+            "Give it to save_sharded or load_sharded, alone or in a DTensor"
+        )
+    if not isinstance(handler, TensorHandler):
         raise UnsupportedValueError(
             f"cannot use {name!r}: a {type(value).__name__} is not a plain tensor or array"
         )
@@ -72,7 +77,11 @@ def is_tensor(value: object) -> bool:
 
 
 def is_loaded_in_place(value: object) -> bool:
-    return handler_for(value).loads_in_place
+    return handler_for(value).loads_in_place(value)
+
+
+def is_required(value: object) -> bool:
+    return handler_for(value).is_required(value)
 
 
 # dask.utils.Dispatch would not do. It keeps its answers among its registrations, so once it has
@@ -81,8 +90,8 @@ def is_loaded_in_place(value: object) -> bool:
 def _candidates(kind: type) -> tuple[Handler[Any], ...]:
     for base in kind.__mro__:
         _import_handlers_for(str(base.__module__).partition(".")[0])
-    known = {_imported(key): handler for key, handler in _handlers.copy().items()}
-    return tuple(known[base] for base in kind.__mro__ if base in known)
+    known = {_imported(key): handlers for key, handlers in _handlers.copy().items()}
+    return tuple(handler for base in kind.__mro__ for handler in known.get(base, ()))
 
 
 def _imported(key: type | TypeName) -> type | None:

@@ -2,13 +2,15 @@
 
 from zshard.handlers.base import Handler
 from zshard.handlers.context import LoadContext, SaveContext
-from zshard.handlers.finish import Constant, Finish
+from zshard.handlers.finish import Finish
+from zshard.handlers.retyping import retype
 from zshard.spec import values
 from zshard.tree.trees import Path
 
 
 class PlainValueHandler(Handler[object]):
-    loads_in_place = False
+    def loads_in_place(self, value: object) -> bool:
+        return False
 
     def expand(self, value: object, path: Path, context: SaveContext) -> object:
         return value  # it is encoded or refused later, and only if select= keeps it
@@ -22,4 +24,4 @@ class PlainValueHandler(Handler[object]):
 def replace(target: object, stored: object, path: Path, context: LoadContext) -> Finish:
     """Give the stored value in place of a plain target."""
     values.encode(target, path)  # refuses an unknown object, whose tensors would go unloaded
-    return Constant(context.fresh(stored, path))
+    return retype(target, context.fresh(stored, path), path, context)

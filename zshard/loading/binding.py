@@ -16,6 +16,7 @@ from zshard.handlers.context import PendingReads, StateIndex
 from zshard.handlers.finish import Constant, Finish
 from zshard.handlers.problems import Problems
 from zshard.handlers.reads import Reads
+from zshard.handlers.resizing import Resizing
 from zshard.handlers.shards import LocalShards
 from zshard.handlers.stored import ABSENT, is_dict
 from zshard.tree import trees
@@ -37,11 +38,13 @@ class Binder:
         rank: int,
         strict: bool,
         roles: Roles,
+        resizing: Resizing,
     ) -> None:
         self.index = StateIndex(state, stored)
         self.world_size, self.saved_world_size = world_size, contents.world_size
         self.saved_rank = rank if world_size == contents.world_size else None
         self.selection, self.strict, self.roles = selection, strict, roles
+        self.resizing = resizing
         self.problems = Problems()
         self.reads: PendingReads = reads
         self.text_keys = contents.text_keys
@@ -50,6 +53,8 @@ class Binder:
         self.found = 0
         self._reads = reads
         self._absent_tensors: list[tuple[str, LocalShards]] = []
+        self._absent_composites: list[tuple[str, object]] = []
+        self._bound_composites: dict[int, object] = {}  # by id
         self._steps: list[Callable[[], None]] = []
         self._early = 0  # how many of the steps run before the reads
         self._meta_watches: list[Callable[[], Iterable[str]]] = []
@@ -58,6 +63,8 @@ class Binder:
         if stored is ABSENT:
             return self._bind_absent(target, path)
         handler = table.handler_for(target)
+        if handler.is_composite:
+            self._bound_composites[id(target)] = target
         if type(stored) is RankValues and not handler.sees_all_ranks:
             if len(stored) > 1 and handler.is_sharded(target):
                 self.problems.misfits.append(
@@ -65,7 +72,10 @@ class Binder:
                     "so it is not one tensor that could be sharded"
                 )
             stored = self.for_this_rank(stored, path, learned=handler.is_learned(target))
-        return handler.bind(target, stored, path, self, loose)
+        if not handler.is_composite:
+            return handler.bind(target, stored, path, self, loose)
+        with self.resizing.off():  # a corner of its codes and scales is not a corner of its values
+            return handler.bind(target, stored, path, self, loose)
 
     def _bind_absent(self, target: object, path: Path) -> Finish:
         name, handler = name_of(path), table.handler_for(target)
@@ -75,17 +85,25 @@ class Binder:
                 return self.bind(target, Group(), path)  # names below it may still be selected
         elif table.is_tensor(target):
             self._absent_tensors.append((name, table.local_shards(name, target)))
+        elif handler.is_composite:
+            self._absent_composites.append((name, target))
         elif not (self.text_keys and is_dict(target) and not target):  # DCP drops an empty dict
             self.problems.missing.append(name)
         return Constant(target)
 
-    def conclude(self) -> None:
-        """Note the problems that show only once everything is bound."""
+    def conclude(self, before_hooks: Callable[[], None]) -> None:
+        """Note the problems that show only once everything is bound, or once hooks have run."""
         # A tied tensor is not missing if it is stored under any one of its names.
         self.problems.missing += (
             name for name, shards in self._absent_tensors if not self._reads.will_fill(shards)
         )
+        self.problems.missing += (
+            name for name, each in self._absent_composites if id(each) not in self._bound_composites
+        )
+        self.problems.misfits += self.resizing.misfits(self._absent_tensors)
         self.problems.misfits += self._reads.conflicts()
+        if not self.problems.are_fatal(self.strict):
+            before_hooks()
         if self._early:
             for step in self._steps[: self._early]:
                 if not self.problems.are_fatal(self.strict):
@@ -119,11 +137,20 @@ class Binder:
         return trees.map_leaves(choose, stored)
 
     def fresh(self, stored: object, path: Path) -> object:
-        return self._reads.fresh(self.take(stored, path))
+        taken = self.take(stored, path)
+        if self.inside_object:  # it would take the dict of inner tensors for the tensor itself
+            self.problems.misfits += (
+                f"{name_of(below)!r} is stored as a tensor subclass, and the object's state_dict "
+                "has none there to load it into. If it is an optimizer, have it take a step first"
+                for below, leaf in trees.leaves_and_subclasses(taken, path)
+                if trees.is_subclass(leaf)
+            )
+        return self._reads.fresh(taken)
 
     def misfit(self, path: Path, stored: object, wanted: str) -> None:
+        advice = "; load it into the class that it was saved from" * trees.is_subclass(stored)
         self.problems.misfits.append(
-            f"{name_of(path)!r} is stored as {_in_words(stored)}, not as {wanted}"
+            f"{name_of(path)!r} is stored as {_in_words(stored)}, not as {wanted}{advice}"
         )
 
     def watch_meta_tensors(self, names: Callable[[], Iterable[str]]) -> None:
@@ -139,4 +166,6 @@ class Binder:
 def _in_words(stored: object) -> str:
     if isinstance(stored, Array):
         return f"a tensor of shape {stored.shape}"
+    if trees.is_subclass(stored):
+        return "a tensor subclass"
     return "a dict" if type(stored) is Group else f"a {type(stored).__name__}"

@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping
-from typing import Any, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
+from zshard.browse.checkpoint import Source, contents_of
 from zshard.engine.progress import Progress, check_progress
 from zshard.engine.views import ShardedTree
 from zshard.errors import ShardingError, UnsupportedValueError, listing, warn
 from zshard.formats.casts import CastRules
 from zshard.formats.contents import for_rank, warn_of_borrowing
-from zshard.formats.detect import open_contents
 from zshard.formats.roles import Roles
 from zshard.geometry.sharding import Sharding
 from zshard.handlers.process_group import process_place
 from zshard.handlers.reads import Reads
+from zshard.handlers.resizing import Resizing
 from zshard.handlers.state import as_state
 from zshard.loading.binding import Binder
-from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.loading.peers import Peers, peers_in
+from zshard.storage.locate import StorageOptions
 from zshard.tree.selection import Rename, Select, Selection
 
 
 def load_sharded(
-    path: Location,
+    path: Source,
     state: object = None,
     *,
     strict: bool = True,
     select: Select = None,
     rename: Rename = None,
+    resize: Select = None,
     device: Any = None,
     group: object = None,
     sharding: Sharding | None = None,
@@ -36,8 +40,9 @@ def load_sharded(
     framework: str | None = None,
     storage_options: StorageOptions = None,
     progress: Progress = None,
+    collective: bool = False,
 ) -> Any:
-    """Load a checkpoint onto any sharding. Each rank reads its own part and needs no other rank.
+    """Load a checkpoint onto any sharding. By default each rank reads its own part, alone.
 
     With a `state`, fill its tensors in place, restore its modules, optimizers and other objects,
     replace its plain values, and return it. Names, shapes and dtypes are checked before anything
@@ -47,15 +52,17 @@ def load_sharded(
     `CorruptCheckpointError`, or a cast that overflows, the targets may be partly filled.
 
     Args:
-        path: A zshard checkpoint, a safetensors file or folder, a DCP folder, a `torch.save` file
-            or a Zarr group.
+        path: A checkpoint in any format that zshard reads, or an opened or derived `Checkpoint`.
         state: What to load into, of the kinds that `save_sharded` takes.
         strict: False to skip missing and unknown names, with a warning.
         select: The stored names to load: one or more patterns, or a function of the name.
             Other targets stay untouched.
         rename: A function from stored names to new ones, or a dict of prefixes.
+        resize: The state's names whose shapes may differ from the stored ones, given as for
+            `select`. The common corner is loaded and the rest is kept; moments get zeros there.
         device: Where new tensors, and those on the meta device, go.
-        group: The process group whose ranks per-rank values belong to, if not the default one.
+        group: The process group whose ranks per-rank values belong to, and which a collective load
+            spans, if not the default one.
         sharding: Give each tensor as the local part that `rank` holds under these rules.
         rank: This process's rank in `sharding`; by default, its rank in the process group.
         dtype: Without a state, the type to cast floating-point weights to, or a dict from patterns
@@ -64,15 +71,62 @@ def load_sharded(
         framework: `"numpy"` or `"torch"` for new tensors; by default, each is as it was saved.
         storage_options: Settings and credentials for an object store.
         progress: True for a bar, or a function of bytes done and bytes in all.
+        collective: True if all ranks of `group` make this call. They then load the same save, read
+            once what several of them need, and succeed or raise together.
     """
+    keywords = Keywords(
+        strict,
+        select,
+        rename,
+        resize,
+        device,
+        group,
+        sharding,
+        rank,
+        dtype,
+        framework,
+        storage_options,
+        progress,
+    )
+    peers = peers_in(group, collective)
+    return peers.run(partial(load_among, peers, path, state, keywords))
+
+
+class Keywords(NamedTuple):
+    """Those of `load_sharded`'s options that each rank chooses for itself."""
+
+    strict: bool
+    select: Select
+    rename: Rename
+    resize: Select
+    device: Any
+    group: object
+    sharding: Sharding | None
+    rank: int | None
+    dtype: object
+    framework: str | None
+    storage_options: StorageOptions
+    progress: Progress
+
+
+def load_among(peers: Peers, path: Source, state: object, given: Keywords) -> object:
+    """One rank's load, inside `peers.run`."""
+    strict, sharding, progress = given.strict, given.sharding, given.progress
     check_progress(progress)
-    if state is not None and dtype is not None:
+    if state is not None and given.dtype is not None:
         raise UnsupportedValueError(
             "a state's tensors keep their dtypes; cast them, and drop dtype="
         )
-    selection, reads, rules = Selection(select, rename), Reads(framework, device), CastRules(dtype)
-    size, rank = _place(group, sharding, rank)
-    contents = open_contents(locate(path, storage_options))
+    if given.resize is not None and (state is None or sharding is not None):
+        raise UnsupportedValueError(
+            "resize= needs a state whose tensors have their global shapes, and so no sharding="
+        )
+    resizing = Resizing(given.resize)
+    selection, reads = Selection(given.select, given.rename), Reads(given.framework, given.device)
+    rules = CastRules(given.dtype)
+    size, rank = _place(given.group, sharding, given.rank)
+    contents = peers.open(partial(contents_of, path, given.storage_options))
+    read = partial(peers.read, contents)
     stored = contents.view(selection)
     roles = Roles(contents.tree, stored, [rank] if size == contents.world_size else [])
     if sharding is not None:
@@ -84,18 +138,24 @@ def load_sharded(
             rules.apply(roles),
         )
         warn_of_borrowing(borrowed)
-        reads.run(progress)
+        # As many agreements as below, since other ranks may have a state.
+        peers.agree()
+        peers.agree()
+        reads.run(progress, read)
+        peers.agree()
         return tree
 
     target = as_state(state)
-    binder = Binder(target, stored, selection, reads, contents, size, rank, strict, roles)
+    binder = Binder(target, stored, selection, reads, contents, size, rank, strict, roles, resizing)
     with binder.index.undo as undo:
         finish = binder.bind(target, stored, ())
-        binder.conclude()
+        binder.conclude(before_hooks=peers.agree)
         binder.problems.misfits += reads.lost_scales(roles)
         binder.problems.settle(contents.store.where(), stored, strict, alone=size == 1)
+        peers.agree()
         undo.pop_all()
-    reads.run(progress)
+    reads.run(progress, read)
+    peers.agree()
     loaded = finish()
     _warn_of_meta_tensors(binder)
     if target is not state and isinstance(state, MutableMapping):

@@ -9,7 +9,8 @@ from typing import Any
 from zshard.errors import CheckpointNotFoundError, ZshardError, warn
 from zshard.formats.native.reader import open_stored
 from zshard.handlers.process_group import process_place
-from zshard.loading.load import load_sharded
+from zshard.loading.load import Keywords, load_among, load_sharded
+from zshard.loading.peers import Peers
 from zshard.runs.folder import RunFolder, Step
 from zshard.spec import keys
 from zshard.tree import trees
@@ -21,16 +22,13 @@ def load_latest(run: RunFolder, state: object, keywords: dict[str, Any]) -> obje
     """If the step goes before it has been read, start again with the one that took its place."""
     if isinstance(keywords["select"], Iterator):  # a second attempt needs it too
         keywords = keywords | {"select": list(keywords["select"])}
-    if (step := run.latest()) is None:
-        raise CheckpointNotFoundError(
-            f"no step has been saved in {run.store.where()}; check latest() before loading"
-        )
-    first, deadline = step, time.monotonic() + _PATIENCE_SECONDS
+    first = step = _latest(run)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     touched: Step | None = None  # the last step whose values may be in the state
     while True:
         try:
             loaded = load_sharded(run.path(step.number), state, **keywords)
-            if not _may_be_foreign(run, step):
+            if not _may_be_foreign(run, step.number):
                 break
             touched = step
         except ZshardError as error:
@@ -40,11 +38,11 @@ def load_latest(run: RunFolder, state: object, keywords: dict[str, Any]) -> obje
                 touched = step
         newer = run.latest()
         if newer is None or newer.number < step.number:
-            raise _gone(run, step, "no later step has taken its place")
+            raise _gone(run, step.number, "no later step has taken its place")
         if time.monotonic() > deadline:
-            raise _gone(run, step, "steps go faster than they can be read; raise keep_last")
+            raise _gone(run, step.number, "steps go faster than they can be read; raise keep_last")
         if state is not None and touched and not _replaces(run, newer, touched, keywords):
-            raise _gone(run, step, f"step {newer.number} would not replace all that it held")
+            raise _gone(run, step.number, f"step {newer.number} would not replace all that it held")
         step = newer
     if step is not first and len(process_place(keywords["group"])[0]) > 1:
         warn(
@@ -54,9 +52,28 @@ def load_latest(run: RunFolder, state: object, keywords: dict[str, Any]) -> obje
     return loaded
 
 
-def _may_be_foreign(run: RunFolder, step: Step) -> bool:
+def load_agreed(
+    run: RunFolder, peers: Peers, state: object, step: int | None, keywords: Keywords
+) -> object:
+    """Load the step that all ranks give, or else the latest that the first rank finds."""
+    number = peers.choose_step(None if step is None else int(step), lambda: _latest(run).number)
+    loaded = load_among(peers, run.path(number), state, keywords)
+    if step is None and _may_be_foreign(run, number):
+        raise _gone(run, number, "a collective load does not start again")
+    return loaded
+
+
+def _latest(run: RunFolder) -> Step:
+    if (step := run.latest()) is None:
+        raise CheckpointNotFoundError(
+            f"no step has been saved in {run.store.where()}; check latest() before loading"
+        )
+    return step
+
+
+def _may_be_foreign(run: RunFolder, step: int) -> bool:
     """Files that a deletion leaves, such as a `model.safetensors`, would have loaded too."""
-    store = run.child(step.number)
+    store = run.child(step)
     return not store.has(keys.METADATA) and any(store.entries())
 
 
@@ -69,8 +86,8 @@ def _replaces(run: RunFolder, newer: Step, older: Step, keywords: dict[str, Any]
     return bool(keywords["strict"]) or new_paths >= old_paths
 
 
-def _gone(run: RunFolder, step: Step, reason: str) -> CheckpointNotFoundError:
+def _gone(run: RunFolder, step: int, reason: str) -> CheckpointNotFoundError:
     return CheckpointNotFoundError(
-        f"step {step.number} of {run.store.where()} went while it was read, and {reason}. "
+        f"step {step} of {run.store.where()} went while it was read, and {reason}. "
         "The state may be partly filled, so load into a new one"
     )

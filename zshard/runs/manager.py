@@ -9,9 +9,11 @@ from typing import Any
 
 from zshard.errors import UnsupportedValueError, listing, nearest
 from zshard.geometry.sharding import is_count
+from zshard.loading.load import Keywords as LoadKeywords
 from zshard.loading.load import load_sharded
+from zshard.loading.peers import Peers, peers_in
 from zshard.runs.folder import RunFolder
-from zshard.runs.latest import load_latest
+from zshard.runs.latest import load_agreed, load_latest
 from zshard.runs.retention import Retention
 from zshard.saving.request import Keywords, SaveRequest
 from zshard.saving.save import save_sharded, save_sharded_async
@@ -86,11 +88,24 @@ class CheckpointManager:
 
     def load(self, state: Any = None, *, step: int | None = None, **options: Any) -> Any:
         """Load a step, by default the latest, as `load_sharded` does, with its options."""
+        if options.get("collective"):
+            peers = peers_in(options.get("group"), collective=True)
+            return peers.run(partial(self._load_among, peers, state, step, options))
         keywords = self._keywords("load", load_sharded, options)
         saver.settle()
         if step is None:
             return load_latest(self._run, state, keywords)
         return load_sharded(self.path(step), state, **keywords)
+
+    def _load_among(
+        self, peers: Peers, state: object, step: int | None, options: dict[str, object]
+    ) -> object:
+        keywords = self._keywords("load", load_sharded, options)
+        del keywords["collective"]
+        saver.settle()
+        if step is not None:
+            self.path(step)  # refuses what is not a step
+        return load_agreed(self._run, peers, state, step, LoadKeywords(**keywords))
 
     def _keywords(
         self, verb: str, function: Callable[..., object], options: dict[str, object]

@@ -1,9 +1,9 @@
-"""Rank 0's plan for a save: each tensor's grid, and which rank writes each chunk."""
+"""Rank 0's plan for a save's tensors: each one's grid, and which rank writes each chunk."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,19 +15,15 @@ from zshard.geometry.box import Box, Shape, unflatten
 from zshard.geometry.grid import Grid, grid_of_shards
 from zshard.geometry.layout import Layout
 from zshard.handlers.shards import Mesh
-from zshard.saving.merge import GlobalTensor, Holding, Ranks, Sidecar, union
-from zshard.saving.messages import (
-    ArrayWriters,
-    Assignments,
-    BoxWriter,
-    Fingerprints,
-    SidecarWriter,
-    ToCompare,
-)
-from zshard.spec.builder import ManifestBuilder
+from zshard.saving.merge import GlobalTensor, Holding, Ranks, union
+from zshard.saving.messages import ArrayWriters, BoxWriter, Fingerprints, ToCompare
+from zshard.spec.builder import CatalogBuilder
 from zshard.spec.dtypes import DType
-from zshard.tree import trees
+from zshard.spec.manifest import Catalog
+from zshard.spec.values import Encoded
 from zshard.tree.trees import Path, name_of
+
+Tensors = tuple[tuple[Path, GlobalTensor], ...]
 
 
 class _Coverage(NamedTuple):
@@ -68,7 +64,7 @@ def _boxes(holding: Holding) -> list[tuple[Box, Ranks]]:
     ]
 
 
-def _coverage(name: str, holdings: list[Holding]) -> _Coverage:
+def _coverage(name: str, holdings: Sequence[Holding]) -> _Coverage:
     first, ranks = holdings[0], union([holding.ranks for holding in holdings])
     if all(holding.whole is not None for holding in holdings):
         assert first.whole is not None
@@ -85,43 +81,37 @@ def _coverage(name: str, holdings: list[Holding]) -> _Coverage:
     return _Coverage(grid_of_shards(name, first.shape, copies), None, copies)
 
 
-class GlobalPlanner:
-    """Plans in two steps, between which the ranks checksum the tensors in `to_compare`."""
+class ArrayPlan(NamedTuple):
+    """Later saves use it again, so nothing in it may be changed."""
 
-    def __init__(self, merged: object, world_size: int) -> None:
-        self._merged = merged
-        self._load = np.zeros(world_size)  # the bytes that each rank has been given to write
-        self._coverage: dict[GlobalTensor, _Coverage] = {}
-        self._differing: set[str] = set()
-        self._names: dict[str, str] = {}
+    catalog: Catalog
+    leaves: dict[str, Encoded]  # by node id: what stands for the tensor in the manifest's tree
+    writers: list[ArrayWriters]  # in the catalog's order
+
+
+class ArrayPlanner:
+    """Plans a state's tensors from their descriptions. It sees no data and no plain values."""
+
+    def __init__(self, tensors: Tensors, world_size: int) -> None:
+        self._paths = {tensor.id: path for path, tensor in tensors}
+        self._tensors = {tensor.id: tensor for _, tensor in tensors}
+        self._world_size = world_size
+        self._coverage: dict[str, _Coverage] = {}  # of those whose shapes and dtypes agree
+        self._last: tuple[Hashable, ArrayPlan] | None = None
         self.to_compare = ToCompare([])
-        self._tensors = {t.id: t for _, t in trees.leaves(merged) if isinstance(t, GlobalTensor)}
-        for path, leaf in trees.leaves(merged):
-            if isinstance(leaf, GlobalTensor):
-                self._survey(name_of(path), leaf)
+        alike: dict[int, _Coverage] = {}  # by the id of the holdings, which like tensors share
+        for path, tensor in tensors:
+            name, holdings = name_of(path), tensor.holdings
+            if (coverage := alike.get(id(holdings)) or _checked_coverage(name, holdings)) is None:
+                continue
+            self._coverage[tensor.id] = alike[id(holdings)] = coverage
+            repeated = any(len(ranks) > 1 for ranks in coverage.copies.values())
+            if repeated and not all(holding.trusted for holding in holdings):
+                self.to_compare.node_ids.append(tensor.id)
 
-    def _survey(self, name: str, tensor: GlobalTensor) -> None:
-        holdings = tensor.holdings
-        self._names[tensor.id] = name
-        shapes = {holding.shape for holding in holdings}
-        found = {holding.dtype.name for holding in holdings if holding.dtype}
-        if len(shapes) > 1 or len(found) > 1:
-            if all(holding.whole is not None for holding in holdings):
-                self._differing.add(tensor.id)
-                return
-            raise MismatchError(
-                f"ranks disagree about {name!r}: they give it shapes {listing(sorted(shapes))} "
-                f"and dtypes {listing(sorted(found))}"
-            )
-        coverage = self._coverage[tensor] = _coverage(name, holdings)
-        if not found:
-            raise ShardingError(f"no rank holds a shard of {name!r}, so it has no dtype")
-        repeated = any(len(ranks) > 1 for ranks in coverage.copies.values())
-        if repeated and not all(holding.trusted for holding in holdings):
-            self.to_compare.node_ids.append(tensor.id)
-
-    def compare(self, replies: Sequence[Fingerprints]) -> None:
-        """Note which whole tensors differ between ranks. Shards that differ are an error."""
+    def differing(self, replies: Sequence[Fingerprints]) -> frozenset[str]:
+        """The whole tensors whose values differ between ranks. Shards that differ are an error."""
+        found = set()
         distinct = {id(reply): reply.tensors for reply in replies}.values()
         for node_id, *fingerprints in zip(self.to_compare.node_ids, *distinct, strict=True):
             boxes = {box for fingerprint in fingerprints for box in fingerprint}
@@ -129,66 +119,74 @@ class GlobalPlanner:
                 continue
             if any(holding.whole is None for holding in self._tensors[node_id].holdings):
                 raise MismatchError(
-                    f"several ranks hold the same box of {self._names[node_id]!r}, with different "
-                    "values. If they are different tensors, give them different names"
+                    f"several ranks hold the same box of {name_of(self._paths[node_id])!r}, with "
+                    "different values. If they are different tensors, give them different names"
                 )
-            self._differing.add(node_id)
+            found.add(node_id)
+        return frozenset(found)
 
-    def _original(self, tensor: GlobalTensor) -> GlobalTensor:
-        """The tensor that this one is a second name for on all its holders, or else itself."""
-        firsts = {holding.tied_to for holding in tensor.holdings}
-        original = self._tensors.get(firsts.pop() or "") if len(firsts) == 1 else None
-        if original is None or original.id in self._differing:
-            return tensor
-        return original
+    def plan(self, differing: frozenset[str], compression: str | None) -> ArrayPlan:
+        """It leaves out the tensors that differ between ranks, in values, shape or dtype."""
+        if self._last is None or self._last[0] != (differing, compression):
+            self._last = (differing, compression), self._plan(differing, compression)
+        return self._last[1]
 
-    def plan(self, manifest: ManifestBuilder[GlobalTensor]) -> Assignments:
-        """Put the tree and its arrays in the manifest, and say who writes them."""
-        sidecars: list[SidecarWriter] = []
-        disagreements: list[str] = []
-
-        def node(path: Path, leaf: object) -> object:
-            if isinstance(leaf, GlobalTensor) and leaf.id in self._differing:
-                leaf = Sidecar(leaf.id, leaf.ranks, disagreed=True)
-            if isinstance(leaf, Sidecar):
-                if leaf.disagreed:
-                    disagreements.append(name_of(path) or "the state")
-                rank = leaf.ranks[0] if leaf.shared else None
-                added = (
-                    manifest.per_rank(leaf.ranks) if rank is None else manifest.large_value(rank)
-                )
-                sidecars.append(SidecarWriter(leaf.id, added.number, rank))
-                return added
-            if not isinstance(leaf, GlobalTensor):
-                return leaf
-            tensor = self._original(leaf)
+    def _plan(self, differing: frozenset[str], compression: str | None) -> ArrayPlan:
+        shared = {n: self._tensors[n] for n in self._coverage if n not in differing}
+        builder, leaves = CatalogBuilder[str](Catalog(), compression), {}
+        for node_id in shared:
+            tensor, path = _original(shared[node_id], shared), self._paths[node_id]
             dtype, framework = next((h.dtype, h.framework) for h in tensor.holdings if h.dtype)
-            return manifest.array(tensor, path, dtype, self._coverage[tensor].grid, framework)
-
-        manifest.tree = trees.map_leaves(node, self._merged)
-        entries = manifest.arrays()
+            grid = self._coverage[tensor.id].grid
+            leaves[node_id] = builder.array(tensor.id, path, dtype, grid, framework)
+        entries = builder.arrays()
+        load = np.zeros(self._world_size)  # the bytes that each rank has been given to write
         # Giving the largest first, each to its least loaded holder, spreads the writes evenly.
-        by_size = sorted(entries, key=lambda tensor: -entries[tensor].spec.nbytes)
-        writers = {tensor: self._writers(tensor, entries[tensor].spec.dtype) for tensor in by_size}
-        return Assignments([writers[tensor] for tensor in entries], sidecars, disagreements)
+        by_size = sorted(entries, key=lambda node_id: -entries[node_id].spec.nbytes)
+        writers = {n: _writers(n, self._coverage[n], entries[n].spec.dtype, load) for n in by_size}
+        return ArrayPlan(builder.catalog, leaves, [writers[node_id] for node_id in entries])
 
-    def _writers(self, tensor: GlobalTensor, dtype: DType) -> ArrayWriters:
-        coverage = self._coverage[tensor]
-        if coverage.replicas is not None and coverage.replicas.shape == (1, len(self._load)):
-            return ArrayWriters(tensor.id, 0, [])  # it adds the same load to every rank
-        if coverage.replicas is not None:
-            replica = int(self._load[coverage.replicas].max(axis=1).argmin())
-            ranks = coverage.replicas[replica]
-            self._load[ranks] += _weight(coverage.grid.shape, dtype) / len(ranks)
-            return ArrayWriters(tensor.id, replica, [])
-        shared_boxes = []
-        for box, holders in coverage.copies.items():
-            writer = holders[0]
-            if len(holders) > 1:
-                writer = holders[int(self._load[_as_array(holders)].argmin())]
-                shared_boxes.append(BoxWriter(box.offset, writer))
-            self._load[writer] += _weight(box.size, dtype)
-        return ArrayWriters(tensor.id, None, shared_boxes)
+
+def _checked_coverage(name: str, holdings: Sequence[Holding]) -> _Coverage | None:
+    """None for whole tensors whose shapes or dtypes differ, of which each rank keeps its own."""
+    shapes = {holding.shape for holding in holdings}
+    found = {holding.dtype.name for holding in holdings if holding.dtype}
+    if len(shapes) > 1 or len(found) > 1:
+        if all(holding.whole is not None for holding in holdings):
+            return None
+        raise MismatchError(
+            f"ranks disagree about {name!r}: they give it shapes {listing(sorted(shapes))} "
+            f"and dtypes {listing(sorted(found))}"
+        )
+    coverage = _coverage(name, holdings)
+    if not found:
+        raise ShardingError(f"no rank holds a shard of {name!r}, so it has no dtype")
+    return coverage
+
+
+def _original(tensor: GlobalTensor, among: dict[str, GlobalTensor]) -> GlobalTensor:
+    """The tensor that this one is a second name for on all its holders, or else itself."""
+    firsts = {holding.tied_to for holding in tensor.holdings}
+    return among.get(firsts.pop() or "", tensor) if len(firsts) == 1 else tensor
+
+
+def _writers(node_id: str, coverage: _Coverage, dtype: DType, load: NDArray) -> ArrayWriters:
+    """Choose an array's writers, and add to their load."""
+    if coverage.replicas is not None and coverage.replicas.shape == (1, len(load)):
+        return ArrayWriters(node_id, 0, [])  # it adds the same load to every rank
+    if coverage.replicas is not None:
+        replica = int(load[coverage.replicas].max(axis=1).argmin())
+        ranks = coverage.replicas[replica]
+        load[ranks] += _weight(coverage.grid.shape, dtype) / len(ranks)
+        return ArrayWriters(node_id, replica, [])
+    shared_boxes = []
+    for box, holders in coverage.copies.items():
+        writer = holders[0]
+        if len(holders) > 1:
+            writer = holders[int(load[_as_array(holders)].argmin())]
+            shared_boxes.append(BoxWriter(box.offset, writer))
+        load[writer] += _weight(box.size, dtype)
+    return ArrayWriters(node_id, None, shared_boxes)
 
 
 def _weight(shape: Shape, dtype: DType) -> int:

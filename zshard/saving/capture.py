@@ -36,7 +36,7 @@ def capture(
 ) -> Any:
     """Plain values are copied here. Tensors are only referred to."""
     state = as_state(state)
-    capturing = _Capture(state, world_size, wait_for_ranks)
+    capturing = _Capture(state, selection, world_size, wait_for_ranks)
     expanded = capturing.expand(state, ())
     pruned = selection.prune(expanded)
     if world_size == 1:
@@ -51,14 +51,25 @@ class _Capture:
     names to choose from. `freeze` then describes the tensors and encodes the values that remain.
     """
 
-    def __init__(self, state: object, world_size: int, wait_for_ranks: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        state: object,
+        selection: Selection,
+        world_size: int,
+        wait_for_ranks: Callable[[], None],
+    ) -> None:
+        self._selection = selection
         self.index = StateIndex(state)
         self.world_size = world_size
         self._wait_for_ranks = wait_for_ranks
         self._trusted: set[int] = set()
+        self._flat_dicts: dict[tuple[int, ...], tuple[object, Encoded]] = {}
 
     def expand(self, node: object, path: Path) -> object:
         return table.handler_for(node).expand(node, path, self)
+
+    def may_select(self, path: Path) -> bool:
+        return not path or self._selection.may_reach(name_of(path))
 
     def wait_for_ranks(self) -> None:
         self._wait_for_ranks()
@@ -87,12 +98,23 @@ class _Capture:
             _require_savable(shards, name, per_rank)
             shards.trusted |= id(node) in self._trusted
             return shards
+        if path and trees.is_flat_dict(node):
+            return self._encode_flat_dict(node, path)
         members = trees.children(node)
         if members is None or (path and not _is_saved_by_member(node)):
             return Encoded(values.encode(node, path))
+        if isinstance(node, dict):
+            values.require_plain_keys(node, path)
         return trees.rebuild(
             node, [(key, self.freeze(m, (*path, key), per_rank)) for key, m in members]
         )
+
+    def _encode_flat_dict(self, node: dict[object, object], path: Path) -> Encoded:
+        """An optimizer has a dict of the very same settings for each of its parameters."""
+        key = (len(path), *map(id, node), *map(id, node.values()))
+        if key not in self._flat_dicts:  # keeping the dict keeps those ids unique
+            self._flat_dicts[key] = node, Encoded(values.encode(node, path))
+        return self._flat_dicts[key][1]
 
 
 def _require_savable(shards: LocalShards, name: str, per_rank: bool) -> None:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from zshard.engine.buffers import HostBuffer
+from zshard.engine.dask_source import checked_block, is_on_cluster, on_grid
 from zshard.engine.scheduler import Advance, Work, run
-from zshard.errors import MismatchError, UnsupportedValueError
+from zshard.errors import UnsupportedValueError
 from zshard.formats.native.writer import ChunkWrite, Destination, Packed
 from zshard.geometry.box import Shape
-from zshard.geometry.grid import Grid
-from zshard.handlers.numpy_handler import refuse_masked
 from zshard.handlers.shards import BufferPiece
 from zshard.spec import keys
 from zshard.spec.manifest import ArrayEntry
@@ -32,12 +28,9 @@ def write_dask_arrays(
 ) -> list[list[Packed]]:
     from dask.base import optimize
 
-    gridded = [array.rechunk(_chunks(entry.spec.grid)) for entry, array in arrays]
-    if client is None and "distributed" in sys.modules:
-        from distributed import futures_of
-
-        if futures_of(gridded):
-            raise UnsupportedValueError("a Dask array was persisted on a cluster; pass client=")
+    gridded = [on_grid(array, entry.spec.grid) for entry, array in arrays]
+    if client is None and is_on_cluster(gridded):
+        raise UnsupportedValueError("a Dask array was persisted on a cluster; pass client=")
     destination = destination._replace(may_repeat=client is not None)
     # Optimised together, so that work which several arrays share is done once.
     optimized = optimize(*gridded)
@@ -56,19 +49,10 @@ def write_dask_arrays(
     return run("write", jobs, threads=threads, client=client, advance=advance, inputs=inputs)
 
 
-def _chunks(grid: Grid) -> tuple[Shape, ...]:
-    return tuple(map(grid.edges, range(len(grid.shape))))
-
-
 def _write_block(
     destination: Destination, entry: ArrayEntry, position: Shape, advance: Advance, block: object
 ) -> list[Packed]:
-    refuse_masked(keys.display_name(entry.folder), block)
-    box, dtype, data = entry.spec.grid.box(position), entry.spec.dtype, np.asarray(block)
-    if data.shape != box.size or data.dtype.newbyteorder("=") != dtype.numpy.newbyteorder("="):
-        raise MismatchError(
-            f"a block of the Dask array {entry.folder!r} is {data.dtype} {data.shape}, but the "
-            f"array declares {dtype.name} {box.size}; correct its dtype= or chunks="
-        )
+    box, dtype = entry.spec.grid.box(position), entry.spec.dtype
+    data = checked_block(keys.display_name(entry.folder), block, box.size, dtype)
     source = BufferPiece(box, HostBuffer(data, dtype), (0,) * data.ndim).source
     return destination.write([ChunkWrite(entry, position, source)], advance)

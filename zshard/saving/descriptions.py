@@ -70,6 +70,8 @@ def decode(text: str) -> Description:
 
 
 def child_id(parent: str, key: object) -> str:
+    if type(key) is str and key.isascii():  # nearly every key, and the same text in half the time
+        return parent + _SEPARATOR + canonical(key)
     return parent + _SEPARATOR + canonical(values.encode(trees.plain_key(key), (key,)))
 
 
@@ -78,7 +80,10 @@ def parent_id(node_id: str) -> str:
 
 
 def key_of(node_id: str) -> object:
-    return values.decode(json.loads(node_id.rpartition(_SEPARATOR)[2]))
+    text = node_id.rpartition(_SEPARATOR)[2]
+    if text[0] == '"' and "\\" not in text:  # nearly every key, and far quicker than parsing it
+        return text[1:-1]
+    return values.decode(json.loads(text))
 
 
 def path_of(node_id: str) -> trees.Path:

@@ -36,6 +36,23 @@ def _encode_tensor(description: TensorNode) -> str:
     return descriptions.encode(description)
 
 
+_DICT = descriptions.encode(ContainerNode(values.encode({}), None))
+
+
+def _encode_container(node: object, length: int) -> str:
+    if type(node) in (dict, trees.Group):  # the others have more to them than their members
+        return _DICT
+    empty = values.encode(trees.rebuild(node, ()))
+    return descriptions.encode(ContainerNode(empty, None if type(node) in trees.DICTS else length))
+
+
+def _encode_value(node: Encoded) -> str:
+    text = canonical(node.json)
+    return descriptions.encode(
+        ValueNode(node.json) if fits_inline(text) else LargeValueNode(_digest(text))
+    )
+
+
 class LocalPlanner:
     """Gives each node of a captured tree an id, by which the global plan then refers to it."""
 
@@ -46,6 +63,7 @@ class LocalPlanner:
         self._mesh_ids: dict[Mesh, str] = {}
         self._meshes: dict[str, Shape] = {}
         self._first_view: dict[Hashable, str] = {}
+        self._values: dict[int, str] = {}  # by id, since one value may have many names
         self._add(ROOT, tree)
 
     def plan(self, unmatched: Unmatched) -> LocalPlan:
@@ -69,15 +87,10 @@ class LocalPlanner:
         elif isinstance(node, PerRankTree):
             text = descriptions.encode(PerRankNode())
         elif isinstance(node, Encoded):
-            value = canonical(node.json)
-            text = descriptions.encode(
-                ValueNode(node.json) if fits_inline(value) else LargeValueNode(_digest(value))
-            )
+            text = self._values[id(node)] = self._values.get(id(node)) or _encode_value(node)
         else:
             members = list(trees.children(node) or ())
-            length = None if type(node) in trees.DICTS else len(members)
-            empty = values.encode(trees.rebuild(node, ()))
-            text = descriptions.encode(ContainerNode(empty, length))
+            text = _encode_container(node, len(members))
         self._descriptions[node_id] = text
         for key, member in members:
             self._add(descriptions.child_id(node_id, key), member)

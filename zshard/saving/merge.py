@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from zshard.geometry.box import Box, Shape
@@ -50,10 +50,11 @@ class Holding(NamedTuple):
     boxes: tuple[Box, ...] = ()
 
 
-@dataclass(eq=False)
-class GlobalTensor:
+class GlobalTensor(NamedTuple):
+    """All that planning knows of a tensor. It compares by value, so that a repeat is recognised."""
+
     id: str
-    holdings: list[Holding]
+    holdings: tuple[Holding, ...]
 
     @property
     def ranks(self) -> Ranks:
@@ -75,6 +76,9 @@ def merge(plans: Sequence[LocalPlan]) -> object:
     return _Merger(plans).node(ROOT)
 
 
+_mesh_of = lru_cache(maxsize=64)(Mesh)  # meshes compare by identity, also between saves
+
+
 class _Merger:
     def __init__(self, plans: Sequence[LocalPlan]) -> None:
         senders: dict[int, list[int]] = defaultdict(list)
@@ -88,7 +92,7 @@ class _Merger:
             for described in plan.descriptions.items():
                 groups_with[described].append(group)
             for mesh_id in plan.meshes.keys() - self._meshes.keys():
-                self._meshes[mesh_id] = Mesh(plan.meshes[mesh_id])
+                self._meshes[mesh_id] = _mesh_of(plan.meshes[mesh_id])
 
         @cache
         def ranks_of(members: tuple[int, ...]) -> Ranks:
@@ -98,7 +102,7 @@ class _Merger:
         # For each node, its distinct descriptions and the ranks that sent each.
         self._senders: dict[str, dict[str, Ranks]] = defaultdict(dict)
         self._children: dict[str, dict[str, None]] = defaultdict(dict)
-        self._holdings: dict[Hashable, list[Holding]] = {}  # shared by tensors that are alike
+        self._holdings: dict[Hashable, tuple[Holding, ...]] = {}  # shared by like tensors
         for (node_id, text), members in groups_with.items():
             self._add(node_id, text, ranks_of(tuple(members)))
 
@@ -114,7 +118,7 @@ class _Merger:
         versions = [(self._decode(text), ranks) for text, ranks in texts]
         tensors = [(each, ranks) for each, ranks in versions if isinstance(each, TensorNode)]
         if len(tensors) == len(versions):
-            self._holdings[texts] = [self._holding(each, ranks) for each, ranks in tensors]
+            self._holdings[texts] = tuple(self._holding(each, ranks) for each, ranks in tensors)
             return GlobalTensor(node_id, self._holdings[texts])
         (first, _), *others = versions
         if not others and isinstance(first, ValueNode):

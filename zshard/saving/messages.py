@@ -7,6 +7,7 @@ from typing import NamedTuple
 from zshard.formats.native.writer import Packed
 from zshard.geometry.box import Shape
 from zshard.saving.fingerprint import Fingerprint
+from zshard.spec.files import FileEntry
 from zshard.spec.values import Json
 from zshard.storage.commit.protocol import Ticket
 from zshard.tree.selection import Unmatched
@@ -28,9 +29,11 @@ class ToCompare(NamedTuple):
 
 
 class Fingerprints(NamedTuple):
-    """From each rank: one for each tensor to compare. It is empty if the rank holds none of it."""
+    """From each rank: checksums of what other ranks may have too."""
 
-    tensors: list[Fingerprint]
+    tensors: list[Fingerprint]  # one for each to compare; empty if the rank holds none of it
+    # Not in the local plan, since a file of each rank's own would make all those differ.
+    files: tuple[FileEntry, ...] = ()
 
 
 class BoxWriter(NamedTuple):
@@ -54,10 +57,18 @@ class SidecarWriter(NamedTuple):
     rank: int | None  # None for every rank that has it
 
 
+class FileWriter(NamedTuple):
+    """Which rank writes a file that several gave."""
+
+    name: str
+    rank: int
+
+
 class Assignments(NamedTuple):
     arrays: list[ArrayWriters]  # in the catalog's order
     sidecars: list[SidecarWriter]
     disagreements: list[str]  # names that differ between ranks, though not marked PerRank
+    shared_files: tuple[FileWriter, ...] = ()
 
 
 class GlobalPlan(NamedTuple):

@@ -11,6 +11,7 @@ from zshard.coordination.calls import Call
 from zshard.engine.progress import check_progress
 from zshard.engine.scheduler import check_client
 from zshard.errors import Caller
+from zshard.formats.given_files import FileReader
 from zshard.formats.native.output import Options
 from zshard.saving.capture import capture
 from zshard.saving.handoff import Latch
@@ -76,6 +77,7 @@ class PendingSave:
             check_progress(given.progress)
             options = Options(given.overwrite, given.compression, given.layout)
             selection, attrs = Selection(given.select), encode_attrs(given.attrs)
+            files = FileReader([(target, given.storage_options)]).read(given.files)
             tree = capture(request.state, selection, len(self.ranks.members), wait_for_ranks)
             self.captured = Captured(
                 target=target,
@@ -83,6 +85,7 @@ class PendingSave:
                 unmatched=selection.unmatched(),
                 options=options,
                 attrs=attrs,
+                files=files,
                 client=given.client,
                 progress=given.progress,
                 after_commit=request.after_commit,

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from zshard.coordination.coordinator import Coordinator
 from zshard.engine.progress import Progress, reporting
 from zshard.errors import listing, warn
-from zshard.formats.native.output import Options, Output
+from zshard.formats.native.output import Options, Output, put_all
 from zshard.handlers.shards import LocalShards
-from zshard.saving.assign import GlobalPlanner
 from zshard.saving.fingerprint import Fingerprint, fingerprint
-from zshard.saving.global_plan import destination_of, global_plan
+from zshard.saving.global_plan import GlobalPlanner, destination_of, global_plan
 from zshard.saving.local_plan import LocalPlanner
-from zshard.saving.merge import GlobalTensor, merge
+from zshard.saving.merge import merge
 from zshard.saving.messages import Committed, Fingerprints, GlobalPlan, ToCompare, Written
 from zshard.saving.rank_writer import RankWriter
 from zshard.spec.builder import ManifestBuilder
+from zshard.spec.files import FileEntry
 from zshard.spec.values import Json
 from zshard.storage import cancellation, waiting
 from zshard.storage.store import Store
@@ -35,6 +35,7 @@ class Captured(NamedTuple):
     unmatched: Unmatched  # on this rank
     options: Options
     attrs: Json
+    files: dict[str, bytes]
     client: Client | None
     progress: Progress
     after_commit: Callable[[], None]
@@ -60,9 +61,10 @@ class Save:
 
     def _plan(self, local: LocalPlanner) -> GlobalPlan:
         coordinator, plan = self.coordinator, None
-        if planner := agree(coordinator, local, self.given.unmatched):
+        files = [FileEntry.of(name, data) for name, data in self.given.files.items()]
+        if planner := agree(coordinator, local, self.given.unmatched, files):
             with coordinator.busy():
-                manifest = ManifestBuilder[GlobalTensor](
+                manifest = ManifestBuilder[str](
                     world_size=coordinator.size,
                     packed=self.given.options.packed,
                     compression=self.given.options.compression,
@@ -97,7 +99,12 @@ class Save:
             # A rank that waits for its storage is alive, so the others must not time out on it.
             with waiting.reporting_to(self.coordinator.heartbeat):
                 destination = destination_of(plan, self.given.target)
+                put_all(destination.store, self._own_files(plan))
                 return writer.write(destination, advance, self.given.client)
+
+    def _own_files(self, plan: GlobalPlan) -> dict[str, bytes]:
+        rank, writers = self.coordinator.rank, dict(plan.assignments.shared_files)
+        return {n: data for n, data in self.given.files.items() if writers.get(n, rank) == rank}
 
     def _commit(self, written: Written) -> None:
         cancellation.check()  # a caller that has left may have changed the tensors meanwhile
@@ -111,7 +118,10 @@ class Save:
 
 
 def agree(
-    coordinator: Coordinator, local: LocalPlanner, unmatched: Unmatched
+    coordinator: Coordinator,
+    local: LocalPlanner,
+    unmatched: Unmatched,
+    files: Iterable[FileEntry] = (),
 ) -> GlobalPlanner | None:
     """Merge the ranks' local plans and compare their copies. Only rank 0 gets the planner."""
     planner = None
@@ -122,14 +132,17 @@ def agree(
             Selection.require_matches(nowhere, merged)
             planner = GlobalPlanner(merged, coordinator.size)
     wanted = coordinator.broadcast(ToCompare, None if planner is None else planner.to_compare)
-    replies = coordinator.gather(_fingerprints(coordinator, local, wanted))
+    tensors = _fingerprints(coordinator, local, wanted)
+    replies = coordinator.gather(Fingerprints(tensors, tuple(files)))
     if planner is not None:
         with coordinator.busy():
             planner.compare(replies)
     return planner
 
 
-def _fingerprints(coordinator: Coordinator, local: LocalPlanner, wanted: ToCompare) -> Fingerprints:
+def _fingerprints(
+    coordinator: Coordinator, local: LocalPlanner, wanted: ToCompare
+) -> list[Fingerprint]:
     known: dict[Hashable, Fingerprint] = {}  # so that tied tensors are read once
 
     def of(node: object) -> Fingerprint:
@@ -141,4 +154,4 @@ def _fingerprints(coordinator: Coordinator, local: LocalPlanner, wanted: ToCompa
             coordinator.heartbeat()
         return known[node.memory]
 
-    return Fingerprints([of(local.find(node_id)) for node_id in wanted.node_ids])
+    return [of(local.find(node_id)) for node_id in wanted.node_ids]

@@ -136,9 +136,12 @@ def _write(
 ) -> list[list[Packed]]:
     store = destination.store
     task_bytes = store.task_bytes
+    weight = sum(chunk.nbytes + ITEM_BYTES for chunk in chunks)
     if destination.packed:
         packs = store.streams if client is None else _PACKS_ON_A_CLUSTER
-        weight = sum(chunk.nbytes + ITEM_BYTES for chunk in chunks)
         task_bytes = max(weight // packs + 1, _LEAST_PACK_BYTES)
+    elif store.is_folder and client is None:
+        # Each task needs the GIL at its start and end, so each thread gets just one.
+        task_bytes = max(weight // store.write_threads + 1, task_bytes)
     jobs = write_work(destination, chunks, task_bytes)
     return run("write", jobs, threads=store.write_threads, client=client, advance=advance)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from numbers import Real
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from zshard.coordination.key_value_store import KeyValueStore, in_contact
+from zshard.coordination.key_value_store import KeyValueStore
 from zshard.errors import UnsupportedValueError
-from zshard.handlers.process_group import process_place
+from zshard.handlers.process_group import process_place, store_of
 
 
 class Ranks(NamedTuple):
@@ -29,9 +28,4 @@ class Ranks(NamedTuple):
         return Ranks(tuple(members), rank, float(seconds))
 
     def key_value_store(self) -> KeyValueStore:
-        from zshard.handlers.torch import groups
-
-        digest = hashlib.sha256(repr(self.members).encode()).hexdigest()[:16]
-        with in_contact():
-            # torch's annotations promise less than its stores do.
-            return cast(KeyValueStore, groups.key_value_store(f"zshard/{digest}"))
+        return store_of(self.members, "zshard")

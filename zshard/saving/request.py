@@ -19,6 +19,7 @@ class Keywords(NamedTuple):
 
     overwrite: bool
     attrs: object
+    files: object
     select: Select
     compression: str | None
     layout: str

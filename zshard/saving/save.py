@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from zshard.engine.progress import Progress
+from zshard.formats.given_files import Files
 from zshard.saving.request import Keywords, SaveRequest
 from zshard.saving.saver import saver
 from zshard.storage.locate import Location, StorageOptions
@@ -25,6 +26,7 @@ def save_sharded(
     *,
     overwrite: bool = False,
     attrs: Mapping[str, Any] | None = None,
+    files: Files = (),
     select: Select = None,
     compression: str | None = None,
     layout: str = "plain",
@@ -46,6 +48,9 @@ def save_sharded(
             generators, objects with `state_dict`, and plain values.
         overwrite: Atomically replace a checkpoint that is already there.
         attrs: Plain values to keep with the checkpoint, shown by `open(path).attrs`.
+        files: Files to commit with it, such as `config.json`: a dict from names to bytes, text or
+            a `pathlib.Path`; or paths, folders and globs. Any rank may give some, and ranks that
+            give the same name must give the same bytes.
         select: The names to save: one or more patterns, or a function of the name.
         compression: `"lz4"` or `"zstd"`.
         layout: `"plain"`, which Zarr readers open, or `"packed"`, a few files for each rank.
@@ -65,6 +70,7 @@ def save_sharded_async(
     *,
     overwrite: bool = False,
     attrs: Mapping[str, Any] | None = None,
+    files: Files = (),
     select: Select = None,
     compression: str | None = None,
     layout: str = "plain",
@@ -77,9 +83,10 @@ def save_sharded_async(
 ) -> Future[None]:
     """Like `save_sharded`, but return as soon as the state is copied to host memory.
 
-    The state may be changed at once. The future is done when the checkpoint has committed, and
-    Python waits for it before exiting. A process runs one save at a time, so a second call first
-    waits for this one, and raises its failure if nobody has taken that from the future. The
-    ranks' first save, and their first after a failure, also waits until every rank has called.
+    The state and the files may be changed at once. The future is done when the checkpoint has
+    committed, and Python waits for it before exiting. A process runs one save at a time, so a
+    second call first waits for this one, and raises its failure if nobody has taken that from the
+    future. The ranks' first save, and their first after a failure, also waits until every rank
+    has called.
     """
     return saver.save_async(SaveRequest(path, state, Keywords.among(locals())))

@@ -14,16 +14,25 @@ NAMED_TUPLE_API = {"_replace", "_asdict", "_fields", "_make"}
 STORED = {
     "spec/values.py": {"_metadata"},
     "handlers/torch/optimizers.py": {"_group"},
-    "formats/dcp_folder.py": {"_shard", "_get_layout"},
-    "formats/torch_save.py": {
+    "formats/deepspeed/reader.py": {"_extra_state"},
+    "formats/dcp/folder.py": {"_shard", "_get_layout"},
+    "formats/pickled/torch_save.py": {
         "_utils",
         "_tensor",
+        "_rebuild_tensor",
+        "_rebuild_from_type",
         "_rebuild_tensor_v2",
         "_rebuild_tensor_v3",
         "_rebuild_parameter",
         "_rebuild_parameter_with_state",
         "_rebuild_from_type_v2",
     },
+}
+TRANSFORMERS = {
+    "_MAPPING_NAMES",
+    "_adjust_missing_and_unexpected_keys",
+    "_init_weights",
+    "_keys_to_ignore_on_save",
 }
 
 
@@ -78,7 +87,7 @@ def private_torch_names(source):
 
 def test_no_other_file_uses_a_private_name_of_torch():
     found = {str(f.relative_to(PACKAGE)): private_torch_names(f.read_text()) for f in FILES}
-    strays = {file: names - STORED.get(file, set()) for file, names in found.items()}
+    strays = {file: names - STORED.get(file, set()) - TRANSFORMERS for file, names in found.items()}
     assert {file: names for file, names in strays.items() if names} == {}
 
 

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import nn
@@ -38,9 +38,13 @@ def is_sharded_tensor(value: object) -> TypeGuard[ShardedTensor]:
     return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
 
 
+def is_collective(tensor: torch.Tensor) -> bool:
+    return is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+
+
 def collective_result(tensor: torch.Tensor) -> torch.Tensor | None:
     """Wait for a tensor that stands for a running collective. None for any other tensor."""
-    if is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+    if is_collective(tensor):
         result: torch.Tensor = tensor.wait()  # type: ignore[attr-defined]
         return result
     return None
@@ -49,6 +53,34 @@ def collective_result(tensor: torch.Tensor) -> torch.Tensor | None:
 def wraps_tensors(tensor: torch.Tensor) -> bool:
     """Whether a subclass declares that its data is in other tensors."""
     return is_traceable_wrapper_subclass(tensor)
+
+
+def _caches(wrapper: torch.Tensor) -> tuple[str, ...]:
+    """torchao's weights may keep a scale for the next all-gather, and otherwise work one out."""
+    name, homes = "_precomputed_scale", (kind.__module__ for kind in type(wrapper).__mro__)
+    is_cached = hasattr(wrapper, name) and any(home.startswith("torchao.") for home in homes)
+    return (name,) if is_cached else ()
+
+
+def flatten(tensor: torch.Tensor) -> tuple[dict[str, torch.Tensor], object]:
+    """A wrapper's inner tensors by name, without those that are caches, and its context."""
+    names, context = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+    members = {name: getattr(tensor, name) for name in names if name not in _caches(tensor)}
+    return {name: each for name, each in members.items() if each is not None}, context
+
+
+def unflatten(
+    wrapper: torch.Tensor, inner: Mapping[str, torch.Tensor], context: object, like: torch.Tensor
+) -> torch.Tensor:
+    """A new tensor of the wrapper's class, with the shape and strides of `like`."""
+    make = type(wrapper).__tensor_unflatten__  # type: ignore[attr-defined]
+    made: torch.Tensor = make(inner, context, like.size(), like.stride())
+    return made
+
+
+def drop_caches(wrapper: torch.Tensor) -> None:
+    for name in _caches(wrapper):
+        setattr(wrapper, name, None)
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
@@ -459,6 +491,40 @@ def has_load_pre_hooks(optimizer: Optimizer) -> bool:
 def takes_hooks(optimizer: Optimizer) -> bool:
     """False for a subclass that never calls Optimizer.__init__."""
     return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
+
+
+def is_optimizer_hooks(attribute: str) -> bool:
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+class LowBit:
+    """How one of torchao's low-bit optimizers makes its moments."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self.block_size: int = self._optimizer.block_size
+
+    def quantizes(self, shape: Shape) -> bool:
+        """Whether its step would quantize a new moment of this local shape."""
+        return wraps_tensors(self._optimizer._new_buffer(torch.empty(shape, device="meta"), True))
+
+    def zeros(
+        self, shape: Shape, dtype: torch.dtype, device: torch.device, is_signed: bool
+    ) -> torch.Tensor:
+        like = torch.empty((), dtype=dtype, device=device).expand(shape)
+        made: torch.Tensor = self._optimizer._subclass_zeros(like, is_signed, self.block_size)
+        return made
+
+
+def is_low_bit_moment(tensor: torch.Tensor) -> bool:
+    return type(tensor).__module__.startswith("torchao.optim.")
+
+
+def low_bit(optimizer: Optimizer) -> LowBit | None:
+    """None for any other optimizer, such as torchao's own Adam with plain moments."""
+    is_adam = is_a(optimizer, "torchao.optim.adam", "_AdamBase")
+    has_blocks = is_adam and type(getattr(optimizer, "block_size", None)) is int
+    return LowBit(optimizer) if has_blocks else None
 
 
 def without_wrappers(name: str) -> str:

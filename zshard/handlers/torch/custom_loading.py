@@ -21,9 +21,10 @@ from zshard.formats.contents import RankValues, for_rank
 from zshard.formats.roles import HOW_TO_DEQUANTIZE, without_scale
 from zshard.handlers import table
 from zshard.handlers.context import PendingReads
-from zshard.handlers.finish import Finish
+from zshard.handlers.finish import Constant, Finish
 from zshard.handlers.problems import Problems
 from zshard.handlers.reads import Reads, read_now
+from zshard.handlers.retyping import has_types
 from zshard.handlers.stored import ABSENT, lookup
 from zshard.handlers.torch import compat, offloading, versions
 from zshard.handlers.torch.deferred_reads import DeferredReads
@@ -31,7 +32,13 @@ from zshard.handlers.torch.lazy_layers import is_lazy
 from zshard.handlers.torch.module_binding import ModuleTargets
 from zshard.handlers.torch.protection import Protection
 from zshard.handlers.torch.storages import view_key
-from zshard.handlers.torch.tensors import dtype_of, is_distributed, is_sharded_tensor, local_tensors
+from zshard.handlers.torch.tensors import (
+    dtype_of,
+    is_composite,
+    is_distributed,
+    is_sharded_tensor,
+    local_tensors,
+)
 from zshard.tree import trees
 
 
@@ -105,9 +112,19 @@ class CustomLoad:
         path = (*targets.path, name)
         if name in targets.offloaded or (target is None and targets.offloaded):
             context.problems.misfits.append(f"{targets.full_name(name)!r} {offloading.WAY_OUT}")
-        elif is_sharded_tensor(target) or (type(stored) is RankValues and is_distributed(target)):
+        elif is_composite(target) and not _is_value(name, target):
+            # The loader is given the tensor itself, once it is filled.
+            is_kept = name in targets.frozen
+            self._bound[name] = Constant(target) if is_kept else context.bind(target, stored, path)
+        elif (
+            is_sharded_tensor(target)
+            or (type(stored) is RankValues and is_distributed(target))
+            or self._is_resized(name, target, stored)
+        ):
             self._bound[name] = context.bind(target, stored, path)
-        elif _is_value(name, target) and (context.text_keys or trees.holds(target, _needs_target)):
+        elif _is_value(name, target) and (
+            context.text_keys or trees.holds(target, _needs_target) or has_types(target)
+        ):
             self._bound[name] = targets.bind_value(name, target, stored)
         else:
             if type(stored) is RankValues:
@@ -116,6 +133,15 @@ class CustomLoad:
             self._stored[name] = stored = context.take(stored, path)
             if not name.startswith(targets.custom) and not _is_value(name, target):
                 self._check(name, target, stored)
+
+    def _is_resized(self, name: str, target: object, stored: object) -> bool:
+        """Only where no loader would see it, since a loader may convert shapes in its own way."""
+        targets = self._targets
+        if not targets.context.resizing.is_on or name.startswith(targets.custom):
+            return False
+        if not isinstance(stored, Array) or _is_value(name, target):
+            return False
+        return not _has_shape(target, torch.Size(stored.shape))
 
     def _check(self, name: str, target: object, stored: object) -> None:
         targets = self._targets
@@ -206,9 +232,11 @@ class CustomLoad:
         tied = {_identity(targets.entries.get(name)) for name in given}
         for name in names:
             target = targets.entries[name]
-            if _is_value(name, target) or not torch.is_tensor(target) or target.is_quantized:
+            is_plain = torch.is_tensor(target) and not (target.is_quantized or is_composite(target))
+            if _is_value(name, target) or not is_plain:
                 values[name] = target
             elif _identity(target) not in tied and not is_lazy(target):
+                assert isinstance(target, torch.Tensor)
                 values[name] = deferred.stand_in(targets.full_name(name), target, target)
         return values
 
@@ -324,7 +352,7 @@ def _is_value(name: str, target: object) -> bool:
 
 def _needs_target(leaf: object) -> bool:
     if isinstance(leaf, torch.Tensor):
-        return is_distributed(leaf) or not leaf.is_cpu
+        return is_distributed(leaf) or is_composite(leaf) or not leaf.is_cpu
     return table.is_loaded_in_place(leaf) and not isinstance(leaf, np.ndarray)
 
 

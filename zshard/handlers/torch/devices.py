@@ -1,22 +1,21 @@
-"""Moving tensors to and from a device, through a ring of pinned buffers and a side stream.
-
-On the CPU, torch's streams and events do nothing, so the same code runs there.
-"""
+"""Moving tensors between a device and host memory, with no second copy on the host."""
 
 from __future__ import annotations
 
+import os
 import queue
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from zshard.engine.buffers import OVERLAPPING, Fill
-from zshard.engine.pool import is_own_thread
-from zshard.engine.scratch import WINDOW, NDArray, scratch_array
+from zshard.engine.buffers import OVERLAPPING, Copy, Fill, Unpin
+from zshard.engine.scratch import WINDOW, NDArray
 from zshard.engine.shared_memory import overlaps_itself
 from zshard.geometry.box import Box
+from zshard.handlers.torch.streams import Event, Stream, stream_for
 from zshard.spec.dtypes import DType
 
 SLOTS = 8
@@ -32,89 +31,77 @@ def _as_carrier(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(carrier)
 
 
-class Stream(Protocol):
-    def wait_stream(self, stream: Stream) -> None: ...
-
-
-class Event(Protocol):
-    def record(self, stream: Stream) -> None: ...
-
-    def synchronize(self) -> None: ...
-
-
 class _Slot(NamedTuple):
-    memory: torch.Tensor | None = None  # allocated on first use
+    memory: NDArray | None = None  # allocated on first use
     last_copy: Event | None = None
 
 
-class Ring:
-    """The host buffers and the side stream of one device."""
+class TorchDevice:
+    """One device's stream, and the ring of host buffers that loads go through."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        backend = torch.get_device_module(device)
-        self._backend = backend if hasattr(backend, "Stream") else torch.cpu
-        self._is_async = device.type != "cpu" and self._backend is backend
-        self.stream: Stream = backend.Stream(device) if self._is_async else self._backend.Stream()
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
         self._free: queue.SimpleQueue[_Slot] = queue.SimpleQueue()
         for _ in range(SLOTS):
             self._free.put(_Slot())
 
-    def follow_caller(self) -> None:
-        """Order our copies after the work that the calling thread has queued."""
-        self.stream.wait_stream(self._backend.current_stream(self._device))
-
     @contextmanager
-    def on_side_stream(self) -> Iterator[None]:
-        # A new thread starts on device 0, where every rank would otherwise open a context.
-        if self._is_async and is_own_thread():
-            self._backend.set_device(self._device)
-        with self._backend.stream(self.stream), torch.inference_mode():
-            yield
-
-    @contextmanager
-    def slot(self) -> Iterator[torch.Tensor]:
+    def slot(self) -> Iterator[NDArray]:
         """A host buffer. It is not handed out again until the copies queued with it are done."""
         memory, last_copy = self._free.get()
         try:
-            with self.on_side_stream():
+            with self.stream.selected():
                 if last_copy is not None:
                     last_copy.synchronize()
                 if memory is None:
-                    memory = torch.empty(
-                        WINDOW, dtype=torch.uint8, device="cpu", pin_memory=self._is_async
-                    )
+                    memory = self.stream.window()
                 try:
                     yield memory
                 finally:
-                    last_copy = self.mark()
+                    last_copy = self.stream.record()
         finally:
             self._free.put(_Slot(memory, last_copy))
 
-    def mark(self) -> Event:
-        """An event that completes when the copies queued so far have."""
-        event: Event = self._backend.Event()
-        event.record(self.stream)
-        return event
+    def pin(self, memory: NDArray) -> Unpin | None:
+        with self.stream.selected():
+            return self.stream.pin(memory)
 
-    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        target.copy_(source, non_blocking=self._is_async)
+    @contextmanager
+    def copying(self, copies: Sequence[Copy[DeviceBuffer]]) -> Iterator[None]:
+        try:
+            with self.stream.selected():
+                for caller in {source.caller for source, _, _ in copies}:
+                    self.stream.wait_stream(caller)
+                for source, box, out in copies:
+                    source.queue_copy(box, out)
+            yield
+        finally:  # after a failure too, or a copy could land in memory that has been freed
+            self.synchronize()
+
+    def synchronize(self) -> None:
+        with self.stream.selected():
+            self.stream.record().synchronize()
 
 
-_rings: dict[torch.device, Ring] = {}
+# By process too, since a forked child may neither use nor free its parent's streams and events.
+_devices: dict[tuple[int, torch.device], TorchDevice] = {}
 
 
-def _ring(device: torch.device) -> Ring:
-    return _rings.get(device) or _rings.setdefault(device, Ring(device))
+def _device_of(tensor: torch.Tensor) -> TorchDevice:
+    key = os.getpid(), tensor.device
+    return _devices.get(key) or _devices.setdefault(key, TorchDevice(stream_for(tensor.device)))
 
 
 def finish_copies() -> None:
-    for ring in list(_rings.values()):
-        ring.mark().synchronize()
+    for (process, _), device in list(_devices.items()):
+        if process == os.getpid():
+            device.synchronize()
 
 
 class DeviceBuffer:
     """A tensor that NumPy cannot view: one on a device, or a lazily conjugated or negated one.
+
+    Its copies follow the work on the stream that was current when it was made.
 
     Only resolved values pass between host and device. torch resolves a lazy bit in the copy's
     target as soon as the copy is queued, which on the host is before the data has arrived.
@@ -124,48 +111,57 @@ class DeviceBuffer:
         self._is_lazy = tensor.is_conj() or tensor.is_neg()
         self._tensor = tensor.detach() if self._is_lazy else _as_carrier(tensor)
         self._dtype = dtype
-        self._ring = _ring(tensor.device)
-        self._ring.follow_caller()
+        self.device = _device_of(tensor)
+        self.caller = self.device.stream.callers()
+        self._follows_caller = False
 
-    def _views(self, memory: torch.Tensor, box: Box) -> tuple[torch.Tensor, NDArray]:
-        used = memory[: box.volume * self._dtype.itemsize]
-        as_numpy = used.numpy().view(self._dtype.carrier).reshape(box.size)
-        return used.view(self._tensor.dtype).view(box.size), as_numpy
+    def fill(self, box: Box, write: Fill) -> None:
+        stream = self.device.stream
+        with self.device.slot() as memory:
+            write(data := np.ndarray(box.size, self._dtype.carrier, memory))
+            if data.size:
+                self._follow_caller()
+                stream.copy(self._view(box), self._resolved(self._as_tensor(data)))
+
+    def fetch(self, box: Box) -> NDArray:
+        stream = self.device.stream
+        with stream.selected():
+            data = np.ndarray(box.size, self._dtype.carrier, stream.window())
+            self._follow_caller()
+            self.queue_copy(box, data)
+            stream.record().synchronize()
+        return data
+
+    def queue_copy(self, box: Box, out: NDArray) -> None:
+        """Queue a copy of a box of any size into contiguous host memory."""
+        if not out.size:
+            return
+        source, target, stream = self._view(box), self._as_tensor(out), self.device.stream
+        if source.is_contiguous() and not self._is_lazy:
+            stream.copy(target, source)
+            return
+        # These are first gathered on the device, which may have room for no more than a window.
+        for window in Box.whole(box.size).split(WINDOW // out.itemsize):
+            stream.copy(target[window.slices], self._resolved(source[window.slices]))
+
+    def _follow_caller(self) -> None:
+        if not self._follows_caller:
+            self.device.stream.wait_stream(self.caller)
+            self._follows_caller = True
+
+    def _view(self, box: Box) -> torch.Tensor:
+        return self._tensor if box.size == self._tensor.shape else self._tensor[box.slices]
+
+    def _as_tensor(self, data: NDArray) -> torch.Tensor:
+        return torch.frombuffer(data, dtype=self._tensor.dtype).view(data.shape)
 
     def _resolved(self, source: torch.Tensor) -> torch.Tensor:
         """`source`, or for a lazy tensor a copy of its values on the device."""
         if not self._is_lazy:
             return source
         resolved = torch.empty(source.shape, dtype=source.dtype, device=self._tensor.device)
-        self._ring.copy(resolved, source)
+        self.device.stream.copy(resolved, source)
         return resolved
-
-    def fill(self, box: Box, write: Fill) -> None:
-        with self._ring.slot() as memory:
-            host, data = self._views(memory, box)
-            write(data)
-            self._ring.copy(self._tensor[box.slices], self._resolved(host))
-
-    def fetch(self, box: Box) -> NDArray:
-        out = scratch_array("device", box.size, self._dtype.carrier)
-        with self._ring.slot() as memory:
-            host, data = self._views(memory, box)
-            self._ring.copy(host, self._resolved(self._tensor[box.slices]))
-            self._ring.mark().synchronize()
-            out[...] = data
-        return out
-
-    def fingerprint(self, box: Box) -> str:
-        """A position-dependent 64-bit hash, computed on the device so that no data leaves it."""
-        with self._ring.on_side_stream():
-            total = torch.zeros((), dtype=torch.int64, device=self._tensor.device)
-            for piece in box.split(WINDOW // self._dtype.itemsize):
-                data = self._tensor[piece.slices].resolve_conj().resolve_neg().reshape(-1)
-                words = torch.zeros(-(-data.nbytes // 8), dtype=torch.int64, device=data.device)
-                words.view(data.dtype)[: len(data)] = data
-                mixed = _mix(_mix(torch.arange(len(words), device=data.device)) ^ words)
-                total = _mix(total) + mixed.sum()
-            return f"device:{int(total):x}"
 
     def obstacle(self) -> str | None:
         tensor, itemsize = self._tensor, self._dtype.itemsize
@@ -173,10 +169,3 @@ class DeviceBuffer:
             return None
         strides = tuple(step * itemsize for step in tensor.stride())
         return OVERLAPPING if overlaps_itself(tuple(tensor.shape), strides, itemsize) else None
-
-
-def _mix(words: torch.Tensor) -> torch.Tensor:
-    """A bijection on 64-bit words in which every input bit affects every output bit."""
-    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
-        words = (words ^ ((words >> 32) & 0xFFFFFFFF)) * multiplier
-    return words ^ ((words >> 32) & 0xFFFFFFFF)

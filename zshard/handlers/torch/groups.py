@@ -1,4 +1,4 @@
-"""Process groups, of which zshard uses only the ranks and the key-value store."""
+"""A process group's ranks, and its key-value store."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ def key_value_store(prefix: str) -> compat.Store:
         if "pure virtual" not in str(error):
             raise
         raise UnsupportedValueError(
-            "a save's ranks meet through the process group's key-value store, and this group has "
+            "the ranks meet through the process group's key-value store, and this group has "
             "none, as with the MPI backend. Give init_process_group the 'gloo' or 'nccl' backend, "
-            "with MPI's rank and size; or, if one process holds the whole state, save from it "
-            "with collective=False"
+            "with MPI's rank and size; or, to load, or to save a state that one process holds "
+            "whole, pass collective=False"
         ) from None
     return store

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -18,8 +18,8 @@ from zshard.handlers.stored import ABSENT, Dict, lookup
 from zshard.handlers.torch import allocation, compat, fsdp1, lazy_layers, offloading
 from zshard.handlers.torch.lazy_layers import is_lazy
 from zshard.handlers.torch.modules import ModuleAdapter, State
-from zshard.handlers.torch.tensors import dtype_of, is_distributed
-from zshard.tree import trees
+from zshard.handlers.torch.tensors import dtype_of, is_composite, is_distributed
+from zshard.tree import structs, trees
 from zshard.tree.trees import Path, name_of
 
 COUNTER = "num_batches_tracked"  # norm layers of old versions of torch have none
@@ -98,17 +98,21 @@ class ModuleTargets:
     def bind_value(self, name: str, target: object, stored: object) -> Finish:
         """Bind extra state, or the like: what was saved comes back, and the target is unchanged."""
 
-        def offer(below: Path, leaf: object) -> object:
+        def offer(above: Path, below: Path, leaf: object) -> object:
+            below = (*above, *below)
+            if structs.is_struct(leaf):
+                fields = trees.map_leaves(partial(offer, below), structs.fields_of(leaf))
+                return structs.with_fields(leaf, fields)
             if isinstance(leaf, np.ndarray):
                 return None
-            if not isinstance(leaf, torch.Tensor) or is_distributed(leaf):
+            if not isinstance(leaf, torch.Tensor) or is_distributed(leaf) or is_composite(leaf):
                 return leaf
             array = stored_at(stored, below)
             if not isinstance(array, Array) or array.framework != "torch" or leaf.is_meta:
                 return None
             return allocation.empty(array.shape, array.dtype, leaf.device)
 
-        offered = target if stored is ABSENT else trees.map_leaves(offer, target)
+        offered = target if stored is ABSENT else trees.map_leaves(partial(offer, ()), target)
         return self.context.bind(offered, stored, (*self.path, name), loose=True)
 
     def free_recurrent_layers(self) -> list[Callable[[], None]]:

@@ -17,6 +17,7 @@ from zshard.handlers.torch import compat, deepspeed, lazy_layers, offloading, st
 from zshard.handlers.torch.custom_loading import CustomLoad
 from zshard.handlers.torch.module_binding import ModuleTargets, bind_in_place, stored_at
 from zshard.handlers.torch.modules import ModuleAdapter
+from zshard.handlers.torch.pretrained import pretrained_load
 from zshard.tree.trees import Group, Path, name_of
 
 
@@ -50,13 +51,16 @@ class ModuleHandler(MergeableHandler[nn.Module]):
     def bind_parts(
         self, parts: list[nn.Module], stored: Dict, path: Path, context: LoadContext
     ) -> Callable[[], None]:
-        for adapter, _ in _adapters(context.index, parts):
+        adapters = [adapter for adapter, _ in _adapters(context.index, parts)]
+        for adapter in adapters:
             deepspeed.refuse_module(context, path, adapter.own_tensors())
+        if pretrained := pretrained_load(adapters, path, context):
+            stored = pretrained.converted(stored)
         modules = [
             ModuleTargets(adapter, only_trainable, stored, path, context)
             for adapter, only_trainable in _adapters(context.index, parts)
         ]
-        adapters, size = [each.adapter for each in modules], context.world_size
+        size = context.world_size
         claimed = (name for each in modules for name in (*each.entries, *each.unsaved))
         spare = [str(key) for key in unclaimed(stored, claimed)]
         alone = bool(spare) and (size == 1 or any(adapter.spans(size) for adapter in adapters))
@@ -65,6 +69,8 @@ class ModuleHandler(MergeableHandler[nn.Module]):
         steps: list[Callable[[], None]] = []
         offered: set[str] = set()
         for each in modules:
+            if pretrained:
+                each.frozen |= pretrained.optional
             context.watch_meta_tensors(each.left_on_meta)
             steps += each.free_recurrent_layers()
             if not each.custom or each.adapter.flat:
@@ -89,6 +95,8 @@ class ModuleHandler(MergeableHandler[nn.Module]):
         def restore() -> None:
             for step in steps:
                 step()
+            if pretrained:
+                pretrained.finish()
 
         return restore
 

@@ -11,7 +11,9 @@ from zshard.errors import listing
 from zshard.formats.contents import RankValues
 from zshard.handlers.context import LoadContext
 from zshard.handlers.reads import read_now
+from zshard.handlers.retyping import retype
 from zshard.handlers.stored import ABSENT, is_dict, lookup
+from zshard.handlers.torch import compat
 from zshard.handlers.torch.optimizer_adapter import (
     GROUP_INDEX,
     OptimizerAdapter,
@@ -56,7 +58,12 @@ def load_settings(
         if "initial_lr" in settings:  # a scheduler sets it, and only a scheduler minds the order
             order.append(first.saved_index)
         unselected = {k: v for k, v in own[index].items() if not _covers(context, first.where, k)}
-        loaded[index] = unselected | settings
+        loaded[index] = unselected | {
+            key: retype(own[index].get(key), value, (*first.where, key), context)()
+            for key, value in settings.items()
+        }
+        if type(lr := loaded[index].get("lr")) is float and compat.low_bit(owners[index].stepper):
+            loaded[index]["lr"] = torch.tensor(lr, dtype=torch.float32)  # its step takes no other
         if lacking := owners[index].lacking_settings(loaded[index]):
             context.problems.misfits.append(
                 f"{name_of(path)!r} was saved by another kind of optimizer, which has no "

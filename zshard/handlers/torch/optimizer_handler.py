@@ -13,7 +13,7 @@ from zshard.errors import UnsupportedValueError
 from zshard.formats.contents import RankValues
 from zshard.handlers import table
 from zshard.handlers.base import MergeableHandler
-from zshard.handlers.context import LoadContext, SaveContext, StateIndex
+from zshard.handlers.context import LoadContext, SaveContext, StateIndex, inside_object
 from zshard.handlers.finish import Constant, Finish, restoring
 from zshard.handlers.markers import Merged
 from zshard.handlers.state_dict_handler import STATE_DICTS
@@ -42,9 +42,9 @@ class OptimizerHandler(MergeableHandler[Optimizer]):
         if context.index.adapter(OptimizerAdapter, target).goes_by_parameter:
             return super().bind(target, stored, path, context, loose)
         # It makes its state as it steps, so what it has now says nothing of what is wanted.
-        context.has_objects = True
         own = context.index.include(path, target.state_dict())
-        loaded = context.bind(own, stored, path, loose=True)
+        with inside_object(context):
+            loaded = context.bind(own, stored, path, loose=True)
         return restoring(target, partial(load_state_dict, target), loaded)
 
     def is_learned(self, value: Optimizer) -> bool:
@@ -70,7 +70,8 @@ class OptimizerHandler(MergeableHandler[Optimizer]):
     ) -> Callable[[], None]:
         context.has_objects = True
         adapters = _adapters(context.index, parts)
-        members = optimizers.members_of(name_of(path), adapters, modules_by_name(context.index))
+        modules = modules_by_name(context.index)
+        members = optimizers.members_of(name_of(path), adapters, modules)
 
         def section(key: str) -> object:
             value = stored.get(key, ABSENT)
@@ -82,12 +83,13 @@ class OptimizerHandler(MergeableHandler[Optimizer]):
         found = by_parameter(stored, members, adapts, section)
         if isinstance(found, Unmatched):
             if adapts and all(map(_is_unsharded, members)):
-                whole = cast(StateDict, context.fresh(stored, path))
+                with inside_object(context):
+                    whole = cast(StateDict, context.fresh(stored, path))
                 return partial(load_state_dict, adapters[0].optimizer, whole)
             context.problems.misfits.append(f"the stored {name_of(path)!r} {found.reason}")
             return lambda: None
         settings = load_settings(adapters, members, found, path, context)
-        states = StateBinding(context, path, settings)
+        states = StateBinding(context, path, settings, list(modules))
         for member in members:
             states.add(member, find(found.states, member))
         extras = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -13,15 +14,24 @@ from zshard.engine.casting import can_cast
 from zshard.engine.pages import prefer_huge_pages
 from zshard.formats.contents import RankValues
 from zshard.geometry.box import Shape
-from zshard.handlers import table
+from zshard.handlers import retyping, table
 from zshard.handlers.context import LoadContext
 from zshard.handlers.finish import Constant, Finish
 from zshard.handlers.stored import ABSENT, is_dict, lookup
-from zshard.handlers.torch import allocation, tensors
+from zshard.handlers.torch import (
+    allocation,
+    compat,
+    optimizer_subclasses,
+    subclass_storage,
+    tensors,
+)
+from zshard.handlers.torch.module_binding import stored_at
 from zshard.handlers.torch.optimizer_adapter import ParamGroup
 from zshard.handlers.torch.optimizer_dtypes import step_is_on_device
+from zshard.handlers.torch.optimizer_resizing import following
 from zshard.handlers.torch.optimizers import Member
 from zshard.tree import trees
+from zshard.tree.structs import is_struct
 from zshard.tree.trees import Group, Path, name_of
 
 # The fields of torch's optimizers that have their parameter's shape, or broadcast to it.
@@ -39,7 +49,10 @@ class _TensorState(NamedTuple):
 
 
 class StateBinding:
-    def __init__(self, context: LoadContext, path: Path, settings: list[ParamGroup]) -> None:
+    def __init__(
+        self, context: LoadContext, path: Path, settings: list[ParamGroup], modules: list[str]
+    ) -> None:
+        self._modules = modules  # the names of those in the state
         self._context, self._path, self._settings = context, (*path, "state"), settings
         self._dicts: dict[int, _TensorState] = {}  # by the stepped tensor's id
         self._others: list[tuple[Member, Finish]] = []  # states that are not dicts
@@ -47,6 +60,7 @@ class StateBinding:
         # The tensors to fill, by the stepped tensor's id and then by field or by stored array.
         self._targets: dict[tuple[int, Path | Array], torch.Tensor] = {}
         self._sources: dict[int, Array] = {}  # what fills each tensor that was here, by its id
+        self._first_states: dict[int, object] = {}  # from trial steps, by the stepped tensor's id
 
     def add(self, member: Member, stored: object) -> None:
         if member.states is None:
@@ -55,7 +69,8 @@ class StateBinding:
         if type(stored) is RankValues:
             stored = context.for_this_rank(stored, where, learned=True)
         current = member.states.get(member.tensor, {})
-        if stored is not ABSENT and not is_dict(stored):
+        has_fields = is_dict(stored) and not (trees.is_subclass(stored) or is_struct(current))
+        if stored is not ABSENT and not has_fields:
             if member.optimizer.is_torchs or not member.is_whole():
                 context.misfit(where, stored, "a dict")
             else:
@@ -80,11 +95,14 @@ class StateBinding:
         self, member: Member, current: object, stored: object, where: Path, field: Path
     ) -> Finish:
         """`field` is the path within the parameter's state, which may hold lists and dicts."""
+        if subclass_storage.find(stored, name_of(where), self._context.saved_rank):
+            return self._bind_composite(member, current, stored, where, field)
         if type(stored) is RankValues:
             stored = self._context.for_this_rank(stored, where, learned=True)
-        if current is ABSENT:
+        # A plain tensor replaces a composite, as it keeps its dtype where the target has another.
+        if current is ABSENT or (tensors.is_composite(current) and isinstance(stored, Array)):
             current = None
-        elif _is_object_with_state(current):
+        elif _is_object_with_state(current) or retyping.is_typed(current):
             return self._context.bind(current, stored, where, loose=True)
         if isinstance(stored, Array) and (len(field) == 1 or stored.framework == "torch"):
             return Constant(self._bind_tensor(member, current, stored, where, field))
@@ -99,10 +117,45 @@ class StateBinding:
         ]
         return partial(_rebuilt, stored, bound)
 
+    def _bind_composite(
+        self, member: Member, current: object, stored: object, where: Path, field: Path
+    ) -> Finish:
+        context = self._context
+        if not member.is_whole():
+            context.misfit(where, stored, "a plain tensor, as a flat parameter's state must be")
+            return Constant(current)
+        if (low_bit := compat.low_bit(member.optimizer.stepper)) and len(field) == 1:
+            return optimizer_subclasses.bind_low_bit(
+                low_bit, member.tensor, current, stored, where, context
+            )
+        if not isinstance(current, torch.Tensor):
+            current = stored_at(self._first_state(member), field)
+        if not isinstance(current, torch.Tensor):
+            context.problems.misfits.append(
+                f"{name_of(where)!r} is stored as a tensor subclass, and this optimizer has no "
+                "such state to load it into. If it is the kind that was saved, have it take a "
+                "step before the load"
+            )
+            return Constant(None)
+        return context.bind(current, stored, where)
+
+    def _first_state(self, member: Member) -> object:
+        if (key := id(member.tensor)) not in self._first_states:
+            device = allocation.home_device(member.tensor, self._context.reads.device)
+            self._first_states[key] = None
+            with suppress(Exception):  # a step may need a closure, or the other parameters
+                self._first_states[key] = optimizer_subclasses.first_state(
+                    member.optimizer.stepper, member.group, member.tensor, device
+                )
+        return self._first_states[key]
+
     def _bind_tensor(
         self, member: Member, current: object, stored: Array, where: Path, field: Path
     ) -> object:
         context, owner = self._context, id(member.tensor)
+        if context.resizing.is_on:
+            is_moment = len(field) == 1 and field[0] in MOMENTS
+            stored = following(member.parameter, self._modules, stored, where, is_moment, context)
         mirrors = stored.shape == member.parameter.shape and field[-1:] != ("step",)
         if not mirrors and not _may_have(member, field, stored.shape):
             wanted = f"state for a parameter of shape {member.parameter.shape}"

@@ -9,7 +9,7 @@ import torch
 
 from zshard.errors import MismatchError, listing
 from zshard.geometry.sharded import Sharded
-from zshard.handlers.torch import deepspeed, fsdp1
+from zshard.handlers.torch import deepspeed, fsdp1, optimizer_subclasses
 from zshard.handlers.torch.modules import ModuleAdapter, Parameter
 from zshard.handlers.torch.optimizer_adapter import (
     GROUP_INDEX,
@@ -118,6 +118,9 @@ def _add_fields(into: Group, member: Member, fields: Mapping[str, object]) -> No
     for field, value in fields.items():
         if isinstance(value, torch.Tensor) and value.shape == member.tensor.shape:
             value = member.parameter.view(value)
+        if isinstance(value, torch.Tensor):
+            name = f"{member.parameter.names[0]}/{field}"
+            value = optimizer_subclasses.to_save(member.optimizer.stepper, name, value)
         if isinstance(value, Sharded) and field in into:  # another local shard of one parameter
             value = Sharded(value.shape, {**into[field].shards, **value.shards})
         into[field] = value

@@ -21,6 +21,12 @@ Placements = tuple[Placement, ...]
 SplitOrders = tuple[compat.SplitOrder, ...]
 
 
+class Placed(NamedTuple):
+    shape: Shape  # of the global tensor
+    on_mesh: tuple[Mesh, Layout]
+    shard: Shard | None  # of this rank; None if it is outside the mesh
+
+
 class _MeshPosition(NamedTuple):
     mesh: Mesh
     sizes: Shape
@@ -40,32 +46,29 @@ def _cache_position(mesh: DeviceMesh) -> _MeshPosition:
     return position
 
 
-def describe(name: str, tensor: DTensor) -> tuple[tuple[Mesh, Layout], Shard | None]:
-    """A DTensor's mesh and layout, and this rank's shard, which is None outside the mesh."""
+def describe(name: str, tensor: DTensor, local: Shape) -> Placed:
+    """`local` is the shape of its local tensor, which must be that of this rank's shard."""
     spec = compat.dtensor_spec(tensor)
-    shape = tuple(spec.shape)
     position = _positions.get(id(spec.mesh)) or _cache_position(spec.mesh)
     try:
-        on_mesh, shard = _place(position, spec.placements, compat.split_orders(spec), shape)
+        placed = _place(position, spec.placements, compat.split_orders(spec), tuple(spec.shape))
     except ShardingError as error:
         raise ShardingError(f"{name!r} has placements {spec.placements}: {error}") from None
-    if shard is None:
-        return on_mesh, None
-    local = tuple(compat.local_tensor(tensor).shape)
-    if shard.shape != local and (shard.pieces or all(local)):
+    shape, _, shard = placed
+    if shard is not None and shard.shape != local and (shard.pieces or all(local)):
         raise ShardingError(
             f"{name!r}, of shape {shape} and placements {spec.placements}, should have local shape "
             f"{shard.shape} on this rank but has {local}; give its true boxes with zshard.Sharded"
         )
-    return on_mesh, shard
+    return placed
 
 
 @lru_cache(maxsize=256)  # a model has few distinct shapes
 def _place(
     position: _MeshPosition, placements: Placements, orders: SplitOrders, shape: Shape
-) -> tuple[tuple[Mesh, Layout], Shard | None]:
+) -> Placed:
     layout, at = _layout(position.sizes, placements, orders, len(shape)), position.coordinate
-    return (position.mesh, layout), None if at is None else layout.shard(shape, at)
+    return Placed(shape, (position.mesh, layout), None if at is None else layout.shard(shape, at))
 
 
 def _layout(mesh: Shape, placements: Placements, orders: SplitOrders, ndim: int) -> Layout:

@@ -4,14 +4,14 @@ from collections.abc import Hashable
 
 import torch
 
-from zshard.handlers.torch import compat
+from zshard.handlers.torch import compat, wrappers
 from zshard.handlers.torch.tensors import is_dtensor, is_sharded_tensor
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor inside a DTensor, or inside the argument of a transform such as `vmap`."""
+    """The tensor inside a DTensor, a thin wrapper, or the argument of a transform like `vmap`."""
     tensor = compat.without_transforms(tensor)
-    return compat.local_tensor(tensor) if is_dtensor(tensor) else tensor
+    return wrappers.unwrapped(compat.local_tensor(tensor) if is_dtensor(tensor) else tensor)
 
 
 def storage_of(tensor: torch.Tensor) -> int | None:

@@ -10,13 +10,16 @@ from zshard.handlers.context import LoadContext
 from zshard.handlers.finish import Constant, Finish, restoring
 from zshard.handlers.shards import LocalShards
 from zshard.handlers.torch import allocation, deepspeed
-from zshard.handlers.torch.tensors import finish_writing, hold, is_distributed
+from zshard.handlers.torch.tensors import finish_writing, hold, is_composite, is_distributed
 from zshard.spec.dtypes import DType, quantization
 from zshard.tree.trees import Path, name_of
 
 
 class TorchTensorHandler(TensorHandler[torch.Tensor]):
     allocates = "torch"
+
+    def accepts(self, value: object) -> bool:
+        return not is_composite(value)
 
     def describe(self, name: str, tensor: torch.Tensor) -> LocalShards:
         return hold(name, tensor)

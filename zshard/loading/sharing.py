@@ -1,0 +1,159 @@
+"""Finding the boxes that several ranks want, without telling any rank what all the others want.
+
+It takes two rounds. The first sorts the arrays into kinds, such that no rank wants different boxes
+of two arrays of one kind. A model has few kinds, so in the second round a rank sends few boxes.
+It hears back only of its own, and of the cohorts that want them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple, TypeVar
+
+from zshard.geometry.box import Box
+from zshard.geometry.grid import Grid
+
+T = TypeVar("T")
+
+# Boxes that cross, as rows and columns do, multiply cells. Past both bounds, the cells would be
+# too small to be worth a message, and only equal boxes are shared.
+_FEW_CELLS = 1024
+_CELLS_PER_BOX = 16
+
+
+class Kinds(NamedTuple):
+    """Arrays by their number in the checkpoint, in lists of those that are wanted alike."""
+
+    arrays: list[list[int]]
+
+
+class Want(NamedTuple):
+    kind: int
+    box: Box
+
+
+class Wants(NamedTuple):
+    boxes: list[Want]
+
+
+class Cohort(NamedTuple):
+    """Ranks that want the same cells. Each rank takes its cohorts in the order of their numbers."""
+
+    number: int
+    runs: list[list[int]]  # the start, stop and step of each
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for run in self.runs for rank in range(*run)]
+
+
+class Cell(NamedTuple):
+    """A part of a wanted box that each rank wants all of, or none of."""
+
+    want: Want
+    box: Box
+    cohort: int | None  # None if no other rank wants it
+
+
+class Shares(NamedTuple):
+    """One rank's answer. Its `cells` cover each of its boxes that another rank wants any of."""
+
+    cells: list[Cell]
+    cohorts: list[Cohort]
+    any_shared: bool  # among all ranks
+
+
+def own_kinds(wanted: Mapping[int, Collection[Box]]) -> Kinds:
+    kinds: dict[frozenset[Box], list[int]] = defaultdict(list)
+    for array in sorted(wanted):
+        kinds[frozenset(wanted[array])].append(array)
+    return Kinds(list(kinds.values()))
+
+
+def common_kinds(of_ranks: Sequence[Kinds]) -> Kinds:
+    """Two arrays are of one kind if they are on every rank."""
+    places: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for own, ranks in _distinct(of_ranks):
+        for kind, arrays in enumerate(own.arrays):
+            for array in arrays:
+                places[array].append((ranks[0], kind))
+    kinds: dict[tuple[tuple[int, int], ...], list[int]] = defaultdict(list)
+    for array, found in places.items():
+        kinds[tuple(found)].append(array)
+    return Kinds(list(kinds.values()))
+
+
+def own_wants(wanted: Mapping[int, Collection[Box]], kinds: Kinds) -> Wants:
+    boxes = (sorted(wanted.get(arrays[0], ())) for arrays in kinds.arrays)
+    return Wants([Want(kind, box) for kind, own in enumerate(boxes) for box in own])
+
+
+def shares_of(of_ranks: Sequence[Wants]) -> list[Shares]:
+    """Each rank's answer."""
+    distinct = _distinct(of_ranks)
+    wanted: dict[int, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for wants, ranks in distinct:
+        for kind, box in wants.boxes:
+            wanted[kind][box] += ranks
+    cohorts: dict[frozenset[int], int] = {}
+    cells: dict[Want, list[Cell]] = defaultdict(list)
+    for kind, ranks_of in wanted.items():
+        for cell, boxes in _cells(ranks_of).items():
+            holders = frozenset(chain.from_iterable(ranks_of[box] for box in boxes))
+            cohort = cohorts.setdefault(holders, len(cohorts)) if len(holders) > 1 else None
+            for want in (Want(kind, box) for box in boxes):
+                cells[want].append(Cell(want, cell, cohort))
+    described = [Cohort(number, _runs(sorted(ranks))) for ranks, number in cohorts.items()]
+    answers: dict[int, Shares] = {}
+    for wants, _ in distinct:
+        own = list(_shared(cells[want] for want in wants.boxes))
+        numbers = sorted({cell.cohort for cell in own if cell.cohort is not None})
+        answers[id(wants)] = Shares(own, [described[n] for n in numbers], bool(cohorts))
+    return [answers[id(wants)] for wants in of_ranks]
+
+
+def _shared(of_boxes: Iterable[list[Cell]]) -> Iterator[Cell]:
+    for cells in of_boxes:
+        if any(cell.cohort is not None for cell in cells):
+            yield from cells
+
+
+def _distinct(messages: Sequence[T]) -> list[tuple[T, list[int]]]:
+    """Each message with the ranks that sent it. A coordinator makes equal ones one object."""
+    found: dict[int, tuple[T, list[int]]] = {}
+    for rank, message in enumerate(messages):
+        found.setdefault(id(message), (message, []))[1].append(rank)
+    return list(found.values())
+
+
+def _cells(boxes: Collection[Box]) -> dict[Box, list[Box]]:
+    """Cut overlapping boxes along each other's edges. Gives each cell with the boxes it is in."""
+    uncut = {box: [box] for box in boxes}
+    if len(boxes) == 1:
+        return uncut
+    corners = [corner for box in boxes for corner in (box.offset, box.stop)]
+    cuts = list(zip(*corners, strict=True))
+    grid = Grid.from_cuts(tuple(map(max, cuts)), cuts)
+    spans = [grid.touched(box) for box in boxes]
+    if sum(span.volume for span in spans) > max(_FEW_CELLS, _CELLS_PER_BOX * len(boxes)):
+        return uncut
+    inside = defaultdict(list)
+    for box, span in zip(boxes, spans, strict=True):
+        for position in span.points():
+            inside[position].append(box)
+    if all(len(each) == 1 for each in inside.values()):
+        return uncut
+    return {grid.box(position): each for position, each in inside.items()}
+
+
+def _runs(ranks: list[int]) -> list[list[int]]:
+    """Evenly spaced runs, so that a cohort on a mesh takes a few numbers whatever its size."""
+    runs: list[range] = []
+    for rank in ranks:
+        if runs and (len(last := runs[-1]) == 1 or rank - last[-1] == last.step):
+            runs[-1] = range(last.start, rank + 1, rank - last[-1])
+        else:
+            runs.append(range(rank, rank + 1))
+    return [[run.start, run.stop, run.step] for run in runs]
