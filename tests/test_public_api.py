@@ -1,5 +1,6 @@
 """What a release has made public must stay. Add to these lists, and never take away."""
 
+import importlib
 import inspect
 import re
 import subprocess
@@ -15,19 +16,24 @@ import zshard.dcp
 from zshard.cli.main import main
 
 COMMON = "select storage_options progress"
-SAVE = f"overwrite attrs compression layout group collective timeout client {COMMON}"
+SAVE = f"overwrite attrs files compression layout group collective timeout client {COMMON}"
 LOAD = f"strict rename device group sharding rank dtype framework {COMMON}"
 JOB = f"rename client dst_storage_options {COMMON}"
+FROM_DCP = (
+    "thread_count single_file_per_rank sync_files per_thread_copy_ahead cache_staged_state_dict"
+)
 # The positional parameters in order, then "*" and the keywords.
 SIGNATURES = {
     "save_sharded": f"path state * {SAVE}",
     "save_sharded_async": f"path state * {SAVE}",
-    "load_sharded": f"path state * {LOAD}",
+    "load_sharded": f"path state * {LOAD} resize collective",
     "open": "path * storage_options",
     "reshard": f"path dst sharding * dtype compression layout overwrite {JOB}",
     "export": f"path dst * dtype files max_shard_size overwrite {JOB}",
     "diff": f"path other * {JOB}",
     "scatter": "path sharding * client placements select rename dtype framework storage_options",
+    "concatenate": "arrays dim *",
+    "stack": "arrays dim *",
     "register_zarr_dtypes": "*",
     "Sharding": "mesh rules *",
     "Fused": "axes sizes *",
@@ -41,12 +47,17 @@ SIGNATURES = {
     "CheckpointManager.load": "self state * step",
     "Checkpoint.plan": "self sharding * rank select rename",
     "Checkpoint.verify": "self * client progress",
+    "Checkpoint.assign": "self changes *",
+    "Checkpoint.dequantize": "self dtype *",
     "Checkpoint.to_zarr": "self * select",
+    "LazyArray.narrow": "self dim start length *",
+    "LazyArray.split": "self sizes dim *",
+    "LazyArray.astype": "self dtype *",
     "LazyArray.to_dask": "self * chunks dtype",
     "LazyArray.plot": "self * ax",
     "Plan.overlaps": "self name *",
     "Plan.plot": "self name * ax",
-    "dcp.Writer": "path * overwrite attrs compression layout storage_options",
+    "dcp.Writer": f"path * overwrite attrs compression layout storage_options {FROM_DCP}",
     "dcp.Reader": "path * storage_options",
 }
 DEFAULTS = {  # the rest are None, or have none
@@ -87,8 +98,15 @@ def test_signatures(name):
     assert [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == positional
     assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(keywords)
     defaults = {p.name: p.default for p in parameters if p.default not in (None, p.empty)}
-    quiet = {"progress": False} if name == "save_sharded_async" else {}
-    assert defaults == {key: DEFAULTS[key] for key in keywords if key in DEFAULTS} | quiet
+    own = {
+        "save_sharded_async": {"progress": False},
+        "load_sharded": {"collective": False},
+        "concatenate": {"dim": 0},
+        "stack": {"dim": 0},
+        "LazyArray.split": {"dim": 0},
+        "Checkpoint.dequantize": {"dtype": "bfloat16"},
+    }
+    assert defaults == {k: DEFAULTS[k] for k in keywords if k in DEFAULTS} | own.get(name, {})
 
 
 def test_members(path):
@@ -97,10 +115,14 @@ def test_members(path):
     checkpoint, sharding = zshard.open(path), zshard.Sharding({"x": 2}, {})
     report = zshard.diff(path, other)
     for thing, names in (
-        (checkpoint, "path world_size nbytes attrs tree plan verify to_zarr"),
+        (
+            checkpoint,
+            "path world_size nbytes attrs tree files plan verify to_zarr assign dequantize",
+        ),
         (
             checkpoint["w"],
-            "name shape ndim size nbytes dtype chunks to_dask plot sum mean std var min max",
+            "name shape ndim size nbytes dtype chunks to_dask plot sum mean std var min max "
+            "T transpose reshape narrow split astype",
         ),
         (
             checkpoint.plan(sharding),
@@ -136,6 +158,18 @@ def test_nothing_else_is_exported():
     functions = [name for name in SIGNATURES if "." not in name]
     assert sorted(zshard.__all__) == sorted([*functions, *ERRORS, *OTHERS.split()])
     assert zshard.dcp.__all__ == ["Reader", "Writer"]
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("lightning", ["CheckpointIO", "ModelParallelStrategy"]),
+        ("torchtitan", ["CheckpointManager"]),
+        ("transformers", ["Trainer", "to_hub_names"]),
+    ],
+)
+def test_integrations(module, names):
+    assert importlib.import_module(f"zshard.integrations.{module}").__all__ == names
 
 
 def test_dcp_needs_no_import_of_its_own():

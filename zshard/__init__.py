@@ -1,12 +1,13 @@
 """zshard stores a sharded training state once, and loads it onto any other sharding.
 
-Only the names exported here and by `zshard.dcp` are public.
+Only the names exported here, by `zshard.dcp` and by `zshard.integrations` are public.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
 from zshard.browse.checkpoint import Checkpoint, open
+from zshard.browse.joining import concatenate, stack
 from zshard.browse.lazy import LazyArray
 from zshard.browse.plan import Plan
 from zshard.browse.verify import VerifyReport
@@ -59,6 +60,7 @@ __all__ = [
     "VerifyReport",
     "ZshardError",
     "ZshardWarning",
+    "concatenate",
     "diff",
     "export",
     "load_sharded",
@@ -68,6 +70,7 @@ __all__ = [
     "save_sharded",
     "save_sharded_async",
     "scatter",
+    "stack",
 ]
 
 

@@ -41,7 +41,7 @@ def test_narrow_floats_give_the_right_statistics(stored, dtype):
 
 @pytest.mark.parametrize("dtype", NUMERIC, ids=str)
 def test_reductions_agree_with_numpy_in_float64(stored, dtype, monkeypatch):
-    monkeypatch.setattr(reducing, "_ELEMENTS", 4)  # so that a chunk has several parts
+    monkeypatch.setattr(reducing, "CACHED_ELEMENTS", 4)  # so that a chunk has several parts
     real, imaginary = np.random.default_rng(0).integers(0, 9, (2, 5, 4, 3))
     values = real + 1j * imaginary if dtype.kind == "c" else real - 4 * (dtype.kind != "u")
     values = values.astype(dtype)

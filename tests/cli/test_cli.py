@@ -85,6 +85,23 @@ def test_jobs_and_their_exit_codes(run, where):
     assert "c.1.0" in run("reshard a c" + flag, 3)
 
 
+def test_export_takes_folders_and_globs_and_keeps_what_was_added(run):
+    Path("tokenizer").mkdir()
+    Path("tokenizer/vocab.txt").write_text("words")
+    run("export a hf --file tokenizer --file tp.t*")
+    assert run("inspect hf --json")["files"] == ["tp.toml", "vocab.txt"]
+    Path("hf/card.md").write_text("mine")
+    report = run("export a hf --file tokenizer --overwrite --json")
+    assert report["files"] == ["card.md", "vocab.txt"]
+    assert "--file names '*.none'" in run("export a other --file *.none", 2)
+
+
+def test_advice_is_given_as_flags_that_can_be_typed(run, capsys):
+    Path("config.json").write_text('{"model_type": "x"}')
+    main(["export", "a", "hf", "--select", "model", "--file", "config.json"])
+    assert "pass --select 'model' and --rename 'model/='" in capsys.readouterr().err
+
+
 def test_bad_requests(run):
     assert "no checkpoint" in run("inspect nowhere", 2)
     assert "--overwrite" in run("reshard a a", 2)
@@ -144,3 +161,10 @@ def test_bad_sharding_files_name_the_cause(tmp_path, text, message):
     (tmp_path / "file").write_text(text)
     with pytest.raises(zshard.ShardingError, match=message):
         read_sharding(str(tmp_path / "file"))
+
+
+def test_the_version_names_the_executor(executor, capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    named = {"kernel": "compiled kernel, ", "numpy": "NumPy executor)"}[executor]
+    assert capsys.readouterr().out.startswith(f"zshard {zshard.__version__} ({named}")

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dask.utils import format_bytes
 
+from zshard.browse.assigning import assign
 from zshard.browse.display import Display, Shown, count, fold, format_shape, summary
 from zshard.browse.lazy import LazyArray
 from zshard.browse.plan import Plan
 from zshard.browse.verify import VerifyReport, verify
 from zshard.engine.array import Array, arrays_in, located_arrays
 from zshard.engine.progress import Progress
-from zshard.errors import UnknownNameError, nearest
+from zshard.errors import UnknownNameError, UnsupportedValueError, listing, nearest
 from zshard.formats.contents import Contents, LargeValue, RankValues
+from zshard.formats.dequantize import dequantize
 from zshard.formats.detect import open_contents
 from zshard.geometry.sharding import Sharding
 from zshard.handlers.optional import revive
+from zshard.spec.dtypes import float_option
 from zshard.storage.locate import Location, StorageOptions, locate
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
@@ -74,7 +77,7 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
 
     @property
     def path(self) -> str:
-        """Its absolute path, or URL."""
+        """Its absolute path or URL, or that of the checkpoint that it was derived from."""
         return self._contents.store.url
 
     @property
@@ -96,6 +99,29 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
     def tree(self) -> Any:
         """The saved tree with lazy arrays. A per-rank value is a mapping from rank to value."""
         return _lazy_tree(self._contents.view(Selection()), ())
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """The files beside its tensors, such as `config.json`, each read when it is asked for."""
+        return self._contents.files
+
+    def assign(self, changes: Mapping[str, object]) -> Checkpoint:
+        """A new checkpoint with these names added or replaced, or dropped where the value is None.
+
+        A value is a lazy array or a view, a NumPy, Dask or torch array, a plain value, or a tree of
+        those. Nothing is read or written until a verb takes the result in place of a path.
+        """
+        return Checkpoint(assign(self._contents, changes))
+
+    def dequantize(self, dtype: object = "bfloat16") -> Checkpoint:
+        """A new checkpoint in which FP8 and MXFP4 weights are views of their values, as `dtype`.
+
+        Their scales are dropped, and so is the config's `quantization_config`. Other tensors stay
+        as they are. Any other kind of quantization is refused by name.
+        """
+        if (wanted := float_option(dtype)) is None or wanted.is_float8:
+            raise UnsupportedValueError("dequantize takes a float dtype of 16 bits or more")
+        return Checkpoint(dequantize(self._contents, wanted))
 
     def plan(
         self,
@@ -132,9 +158,14 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
             rows.append([label, len(names), shape, array.dtype.name, chunks, size])
         saved_by = f", saved by {count(self.world_size, 'rank')}" if self.world_size > 1 else ""
         facts: list[tuple[str, object]] = [
-            ("format", self._contents.format + saved_by),
+            (
+                "format",
+                "derived from " * self._contents.is_derived + self._contents.format + saved_by,
+            ),
             ("tensors", f"{len(self):,}, {format_bytes(self.nbytes)}"),
         ]
+        if self.files:
+            facts.append(("files", listing(self.files, 5)))
         values = [(f"attrs[{key!r}]", value) for key, value in self._contents.attrs.items()]
         values += sorted(self._values().items(), key=lambda pair: pair[0].count("/"))
         shown = [
@@ -146,6 +177,16 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
         return Display(
             self.path, facts, ["name", "tensors", "shape", "dtype", "chunks", "size"], rows
         )
+
+
+Source: TypeAlias = Location | Checkpoint
+
+
+def contents_of(source: Source, storage_options: StorageOptions) -> Contents:
+    """What a verb reads. An opened checkpoint keeps the options that it was opened with."""
+    if isinstance(source, Checkpoint):
+        return source._contents
+    return open_contents(locate(source, storage_options))
 
 
 def _lazy_tree(tree: Tree, base: trees.Path) -> Tree:

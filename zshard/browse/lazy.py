@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from dask.utils import format_bytes
 from numpy.typing import DTypeLike
 
+from zshard.browse.arguments import (
+    Integers,
+    dim_of,
+    full_shape,
+    integer,
+    integers,
+    split_sizes,
+)
 from zshard.browse.dask_array import Chunks, as_dask
 from zshard.browse.display import Display, Shown, count, format_shape
 from zshard.browse.indexing import read_index
 from zshard.browse.plots import draw
 from zshard.browse.reductions import Axis, reduce
+from zshard.engine import views
 from zshard.engine.array import Array, ArrayHandle
 from zshard.engine.scratch import NDArray
-from zshard.errors import UnsupportedValueError
+from zshard.errors import Caller, UnsupportedValueError, warn
 from zshard.geometry.box import Shape
 from zshard.spec import dtypes
 
@@ -26,7 +37,7 @@ if TYPE_CHECKING:
 
 
 class LazyArray(Shown, ArrayHandle):
-    """One tensor of a checkpoint. Indexing it reads just that part, and gives NumPy.
+    """One tensor of a checkpoint, or a view. Indexing it reads just that part, and gives NumPy.
 
     It has a `name`, and `shape`, `ndim`, `size` and `nbytes` as a NumPy array does. Its reductions
     take NumPy's arguments, so `np.std(w)` and the like call them.
@@ -77,6 +88,52 @@ class LazyArray(Shown, ArrayHandle):
 
     def __bool__(self) -> bool:
         return True
+
+    @property
+    def T(self) -> LazyArray:
+        """A view with its dims in reverse order."""
+        return self._view(views.transposed(self._array, range(self.ndim)[::-1]))
+
+    def transpose(self, *axes: Integers | None) -> LazyArray:
+        """A view with its dims in this order, as in NumPy. By default they are reversed."""
+        if Caller.here().namespace.get("__name__", "").startswith("numpy."):
+            # NumPy's own functions call this method if there is one, and must give NumPy arrays.
+            return np.asarray(self).transpose(*axes)  # type: ignore[return-value]
+        if not (given := [axis for axis in axes if axis is not None]):
+            return self.T
+        order = [dim_of(self.name, self.ndim, dim) for dim in integers(given)]
+        if order == [0, 1] and len(axes) == self.ndim:
+            warn(
+                f"this transpose leaves {self.name!r} as it is: it takes the new order of the "
+                "dims, as in NumPy, and not two dims to swap. To swap them, use .T"
+            )
+        return self._view(views.transposed(self._array, order))
+
+    def reshape(self, *shape: Integers) -> LazyArray:
+        """A view of the same elements in another shape, in which one length may be -1."""
+        return self._view(views.reshaped(self._array, full_shape(integers(shape), self.size)))
+
+    def narrow(self, dim: int, start: int, length: int) -> LazyArray:
+        """A view of `length` indices along a dim, from `start`, which may count from the end."""
+        dim, start = dim_of(self.name, self.ndim, dim), integer(start)
+        start += self.shape[dim] if -self.shape[dim] <= start < 0 else 0
+        return self._view(views.narrowed(self._array, dim, start, integer(length)))
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> list[LazyArray]:
+        """Views of consecutive parts along a dim. As in torch, one number is each part's size."""
+        parts = split_sizes(self.name, self.shape[dim_of(self.name, self.ndim, dim)], sizes)
+        starts = itertools.accumulate(parts, initial=0)
+        return [self.narrow(dim, start, size) for start, size in zip(starts, parts, strict=False)]
+
+    def astype(self, dtype: object) -> LazyArray:
+        """A view as another dtype. Floats may round, but reading one that overflows is an error.
+
+        So is reading an integer that would change. Floats do not become integers.
+        """
+        return self._view(views.converted(self._array, dtypes.option(dtype)))
+
+    def _view(self, array: Array) -> LazyArray:
+        return LazyArray(self.name, array)
 
     def to_dask(self, *, chunks: Chunks = None, dtype: object = None) -> dask.array.Array:
         """A Dask array with a block for each chunk, or for each 128 MiB of a larger one.

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import errno
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,6 +18,7 @@ from zshard.errors import CorruptCheckpointError, StorageError, UnsupportedValue
 from zshard.formats.contents import Contents, LargeValue, RankValues
 from zshard.geometry.box import Shape
 from zshard.spec import keys, limits
+from zshard.spec.hierarchy import is_equivalent
 from zshard.spec.values import Unreadable
 from zshard.storage.store import Store
 from zshard.tree import trees
@@ -48,7 +48,7 @@ class VerifyReport(Shown):
     """What `verify` found. It is true if `ok`.
 
     Attributes:
-        damaged: Each damaged tensor or value by name, with what is wrong.
+        damaged: Each damaged tensor, value or file by name, with what is wrong.
         unchecked: Names in other formats, which have no checksums that zshard checks.
         bytes_checked: The size of all the tensors that were read.
     """
@@ -94,6 +94,9 @@ def verify(contents: Contents, client: Client | None, progress: Progress) -> Ver
     total = sum(array.nbytes for array in arrays)
     with reporting(progress, "verify", total) as advance:
         findings = run("verify", work, threads=store.read_threads, client=client, advance=advance)
+    if contents.save_id is not None:  # the files of other formats have no checksums
+        checks = [Work(partial(_check_file, contents.files, name), 0) for name in contents.files]
+        findings += run("verify", checks, threads=store.read_threads)
     for subject, reason in (finding for batch in findings for finding in batch):
         for name in names[arrays[subject]] if isinstance(subject, int) else [subject]:
             damaged.setdefault(name, reason)
@@ -133,27 +136,29 @@ def _gather(
 def _check_chunks(chunks: list[_Chunk], advance: Advance) -> list[_Finding]:
     findings = []
     for chunk in chunks:
-        try:
-            chunk.array.verify(chunk.position)
-        except (CorruptCheckpointError, StorageError) as error:
-            if isinstance(error, StorageError) and error.errno not in (errno.EIO, errno.EISDIR):
-                raise  # an outage says nothing about the data
-            findings.append(_Finding(chunk.number, str(error)))
+        findings += _damage(chunk.number, partial(chunk.array.verify, chunk.position))
         advance(chunk.nbytes)
     return findings
+
+
+def _check_file(files: Mapping[str, bytes], name: str, advance: Advance) -> list[_Finding]:
+    return _damage(name, partial(files.__getitem__, name))
+
+
+def _damage(subject: int | str, read: Callable[[], object]) -> list[_Finding]:
+    try:
+        read()
+    except (CorruptCheckpointError, StorageError) as error:
+        if isinstance(error, StorageError) and error.errno not in (errno.EIO, errno.EISDIR):
+            raise  # an outage says nothing about the data
+        return [_Finding(subject, str(error))]
+    return []
 
 
 def _check_metadata(
     store: Store, files: list[tuple[str, bytes]], advance: Advance
 ) -> list[_Finding]:
     """zshard reads only the manifest, but other Zarr readers rely on these."""
-
-    def meaning(data: bytes | None) -> object:
-        try:
-            return {**json.loads(data or b""), "attributes": None, "storage_transformers": None}
-        except (ValueError, TypeError, RecursionError):
-            return None
-
     return [
         _Finding(
             keys.display_name(key.rpartition("/")[0]),
@@ -161,5 +166,5 @@ def _check_metadata(
             "Zarr readers cannot; reshard writes a sound copy",
         )
         for key, expected in files
-        if meaning(store.get(key, limits.DOCUMENT_BYTES)) != meaning(expected)
+        if not is_equivalent(store.get(key, limits.DOCUMENT_BYTES), expected)
     ]

@@ -26,7 +26,7 @@ def to_group(arrays: dict[str, tuple[Path, Array]]) -> zarr.Group:
     stored = {path: array for path, array in arrays.values() if isinstance(array, StoredArray)}
     if len(stored) < len(arrays):
         raise UnsupportedValueError(
-            "to_zarr() serves zshard checkpoints; import this one with reshard"
+            "to_zarr() serves stored zshard checkpoints; write this one with reshard first"
         )
     uneven = [name for name, (path, _) in arrays.items() if not stored[path].entry.spec.regular]
     if uneven and not zarr.config.get("array.rectilinear_chunks", False):
@@ -50,7 +50,7 @@ class _Store(Store):
     def __init__(self, arrays: dict[str, StoredArray]) -> None:
         super().__init__(read_only=True)
         self._arrays = arrays
-        nodes = {group: GROUP for folder in arrays for group in keys.ancestors(folder)}
+        nodes = dict.fromkeys(keys.ancestors(arrays), GROUP)
         nodes |= {folder: array.entry.spec.zarr_metadata for folder, array in arrays.items()}
         self._metadata = {f"{folder}/{keys.METADATA}": data for folder, data in nodes.items()}
         self._metadata[keys.METADATA] = GROUP

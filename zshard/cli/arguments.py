@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import zshard
 from zshard.cli import commands
+from zshard.engine.executor.compiled import executor_name
 
 Add: TypeAlias = Callable[..., object]
 
@@ -19,6 +20,10 @@ _EXIT_CODES = """exit codes:
 _DTYPE = (
     "cast floating-point weights, for example to bfloat16; may be repeated, and then the first "
     "pattern that matches wins, PATTERN=none keeps the stored type, and a bare DTYPE takes the rest"
+)
+_FILE = (
+    "also copy in this file, this folder's contents or what this quoted glob matches, in place of "
+    "the source's files of those names; may be repeated"
 )
 _SHARDING_FILE = "a TOML or JSON file with mesh and rules"
 
@@ -58,10 +63,10 @@ def _second_path(add: Add, name: str, about: str) -> None:
     _job(add)
 
 
-def _output(add: Add) -> None:
+def _output(add: Add, overwrite: str) -> None:
     _second_path(add, "dst", "where to write")
     add("--dtype", action="append", metavar="[PATTERN=]DTYPE", help=_DTYPE)
-    add("--overwrite", action="store_true", help="atomically replace an earlier output")
+    add("--overwrite", action="store_true", help=f"atomically replace {overwrite}")
 
 
 def parser() -> ArgumentParser:
@@ -72,7 +77,8 @@ def parser() -> ArgumentParser:
         formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    top.add_argument("--version", action="version", version=f"zshard {zshard.__version__}")
+    version = f"zshard {zshard.__version__} ({executor_name()})"
+    top.add_argument("--version", action="version", version=version)
     verbs = top.add_subparsers(required=True, metavar="COMMAND")
 
     def verb(run: Callable[[Namespace], commands.Outcome], about: str) -> Add:
@@ -84,7 +90,7 @@ def parser() -> ArgumentParser:
         _pairs(add, "--storage-option", "storage_options", "KEY=VALUE", "for an object store")
         return add
 
-    add = verb(commands.inspect, "list a checkpoint's tensors and values")
+    add = verb(commands.inspect, "list a checkpoint's tensors, values and files")
     add("--all", action="store_true", help="one row for each tensor, without folding layers")
 
     _job(verb(commands.verify, "check every byte against its checksum"))
@@ -101,10 +107,10 @@ def parser() -> ArgumentParser:
     add("--sharding", metavar="FILE", help=_SHARDING_FILE)
     add("--compression", choices=["lz4", "zstd"])
     add("--layout", choices=["plain", "packed"], default="plain")
-    _output(add)
+    _output(add, "an earlier checkpoint")
 
-    add = verb(commands.export, "write a safetensors folder")
-    add("--file", action="append", default=[], help="copy this in; may be repeated")
+    add = verb(commands.export, "write a safetensors folder, with its config and tokenizer")
+    add("--file", action="append", default=[], metavar="PATH", help=_FILE)
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")
-    _output(add)
+    _output(add, "an earlier export, and keep files that were added or edited since")
     return top

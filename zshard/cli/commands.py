@@ -76,6 +76,7 @@ def _described(checkpoint: zshard.Checkpoint, folded: bool = True) -> Outcome:
         "attrs": checkpoint._contents.attrs,
         "tensors": tensors,
         "values": checkpoint._values(),
+        "files": list(checkpoint.files),
     }
     return Outcome(checkpoint._display(folded), report)
 

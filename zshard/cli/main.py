@@ -33,6 +33,7 @@ _FLAGS = {
     "layout='packed'": "--layout packed",
 }
 _KEYWORD = re.compile(rf"(?<![^ ])({'|'.join(_FLAGS)})")
+_RENAMING = re.compile(r"rename=\{'([^']*)': '([^']*)'\}")
 
 
 @contextmanager
@@ -55,7 +56,8 @@ def _connected(address: str | None) -> Iterator[Client | None]:
 
 
 def _say(kind: str, message: object) -> None:
-    text = _KEYWORD.sub(lambda match: _FLAGS[match[1]], str(message))
+    text = _RENAMING.sub(r"--rename '\1=\2'", str(message))
+    text = _KEYWORD.sub(lambda match: _FLAGS[match[1]], text)
     print(f"zshard: {kind}:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
 
 

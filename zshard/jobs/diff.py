@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from zshard.browse.checkpoint import Source, contents_of
 from zshard.browse.display import Display, Shown, count, format_shape, summary
 from zshard.engine.array import Array
 from zshard.engine.compare import Gap, comparison_boxes, gap_in
@@ -16,10 +17,9 @@ from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import UnsupportedValueError
 from zshard.formats.contents import RankValues
-from zshard.formats.detect import open_contents
 from zshard.geometry.box import Box
 from zshard.spec import values
-from zshard.storage.locate import Location, StorageOptions, locate, locate_second
+from zshard.storage.locate import StorageOptions, second_options
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
 from zshard.tree.trees import Tree
@@ -92,8 +92,8 @@ class DiffReport(Shown):
 
 
 def diff(
-    path: Location,
-    other: Location,
+    path: Source,
+    other: Source,
     *,
     select: Select = None,
     rename: Rename = None,
@@ -105,7 +105,7 @@ def diff(
     """Compare two checkpoints of any formats and shardings, in bounded memory.
 
     Args:
-        path: The first checkpoint.
+        path: The first checkpoint, as for `load_sharded`.
         other: The second.
         select: The names to compare: one or more patterns, or a function of the name.
         rename: Maps the first's names to the second's, as a function or a dict of prefixes.
@@ -115,8 +115,8 @@ def diff(
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
     selection = Selection(select, rename)
-    ours = open_contents(locate(path, storage_options))
-    theirs = open_contents(locate_second(other, dst_storage_options, storage_options))
+    ours = contents_of(path, storage_options)
+    theirs = contents_of(other, second_options(dst_storage_options, storage_options))
     other_tree = theirs.with_values(selection if rename is None else Selection())
     if rename is None:
         selection.prune(other_tree)  # a pattern may match in either

@@ -2,58 +2,50 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
-import secrets
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from zshard.browse.checkpoint import Source, contents_of
 from zshard.engine.array import located_arrays
 from zshard.engine.planner import ArraySource
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import Work, check_client, run
-from zshard.errors import (
-    CheckpointNotFoundError,
-    MismatchError,
-    UnsupportedValueError,
-    listing,
-    warn,
-)
+from zshard.errors import MismatchError, UnsupportedValueError, listing, warn
 from zshard.formats.casts import CastRules
 from zshard.formats.contents import Contents, for_rank, warn_of_borrowing
-from zshard.formats.detect import open_contents
-from zshard.formats.hub_folder import INDEX
+from zshard.formats.given_files import Content, Files
+from zshard.formats.hub.model_config import CONFIG, PEFT, main_dtype, parse, stem_for
+from zshard.formats.hub.peft_names import ADAPTER_CONFIG, adapter_names
 from zshard.formats.native.output import Options
 from zshard.formats.roles import Roles
 from zshard.formats.safetensors_writer import Tensors, header_of, in_files, nbytes_of, write_file
 from zshard.geometry.sharding import is_count
+from zshard.jobs.export_files import ExportFiles
+from zshard.jobs.export_index import MODELS, encode_index, export_kind
+from zshard.spec.files import FileEntry
 from zshard.spec.values import Unreadable
-from zshard.storage.commit.ownership import is_bookkeeping
-from zshard.storage.commit.protocol import Kind, Owns
-from zshard.storage.locate import Location, StorageOptions, locate, locate_second
-from zshard.storage.store import TEMPORARY, Store
+from zshard.storage.locate import Location, StorageOptions, locate, second_options
+from zshard.storage.store import TEMPORARY
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
 
 if TYPE_CHECKING:
     from distributed import Client
 
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # Not dask.utils.parse_bytes, which would take "" for one byte and "GB" for a gigabyte.
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-_EXTRA_FILE_BYTES = 1 << 30
 
 
 def export(
-    path: Location,
+    path: Source,
     dst: Location,
     *,
     select: Select = None,
     rename: Rename = None,
     dtype: object = None,
-    files: Iterable[Location] = (),
+    files: Files | Mapping[str, Content | None] = (),
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
     client: Client | None = None,
@@ -64,7 +56,9 @@ def export(
     """Write a checkpoint's tensors as a safetensors folder with an index.
 
     Data streams in bounded memory, and `dst` appears whole or not at all. Plain values are left
-    out, and tied tensors are written under each of their names.
+    out, and tied tensors are written under each of their names. The source's config, tokenizer and
+    other `files` come along, but not old weights or a trainer's state. With an
+    `adapter_config.json`, a PEFT adapter gets PEFT's names.
 
     Args:
         path: The source, as for `load_sharded`.
@@ -73,10 +67,12 @@ def export(
         rename: A function from stored names to new ones, or a dict of prefixes.
         dtype: The type to cast floating-point weights to, or a dict from patterns to types.
             Step counts, settings, and quantized weights with their scales stay as they are.
-        files: Files to copy in, such as `config.json`. A bare name is also looked for in the
-            source.
+            `config.json` then states the type that most weights have.
+        files: More files, or others than the source's, as for `save_sharded`. A bare name is also
+            looked for in the source, and None in a dict leaves the source's file out.
         max_shard_size: The most bytes in a file, or text such as `"2GB"`. A tensor is never split.
-        overwrite: Atomically replace an earlier export at `dst`.
+        overwrite: Atomically replace an earlier export at `dst`. Files that were added to it or
+            edited since are kept.
         client: A `distributed.Client` whose workers do the work, one file to a task.
         storage_options: Settings and credentials for the source's object store.
         dst_storage_options: The same for `dst`. By default, `storage_options`.
@@ -84,40 +80,48 @@ def export(
     """
     check_client(client)
     rules, most = CastRules(dtype), _parse_size(max_shard_size)
-    target = locate_second(dst, dst_storage_options, storage_options)
-    contents = open_contents(locate(path, storage_options))
-    tensors = _tensors(contents, Selection(select, rename), rules)
-    shards, extras = in_files(tensors, most), _read_files(files, contents.store)
+    overwrite = Options(overwrite).overwrite
+    options = second_options(dst_storage_options, storage_options)
+    target = locate(dst, options)
+    contents = contents_of(path, storage_options)
+    tensors, roles = _tensors(contents, Selection(select, rename), rules)
+    stores = [(target, options), (contents.store, storage_options)]
+    extras = ExportFiles(files, contents, stores, overwrite)
+    if adapter := _adapter(tensors, extras, contents):
+        model, tensors, most = MODELS[PEFT], adapter, nbytes_of(adapter)  # PEFT reads one file
+    else:
+        model = MODELS[stem_for(extras.get)]
+        _warn_of_levels(tensors, extras)
+        main = main_dtype(tensors.values(), roles)
+        # A view may have cast its tensor, and a checkpoint's config may be from before a cast.
+        may_be_cast = dtype is not None or contents.is_derived
+        if main and (may_be_cast or (contents.save_id and extras.carries_other_dtype(main))):
+            extras.state_dtype(main)
+    shards, names = in_files(tensors, most, model), extras.names(model)
     headers = {file: header_of(shard) for file, shard in shards.items()}
-    total = nbytes_of(tensors)
-    index = {
-        "metadata": {
-            "total_size": total,
-            "zshard": {"id": secrets.token_hex(16), "files": [*shards, *extras]},
-        },
-        "weight_map": {name: file for file, shard in shards.items() for name in shard},
-    }
 
-    root = json.dumps(index, indent=2).encode()
-    attempt = target.commits.begin(Kind(INDEX, _owner), Options(overwrite).overwrite, root)
+    kind = export_kind(target, extras.given, model.index_file)
+    attempt = target.commits.begin(kind, overwrite, encode_index(model, shards, names, []))
     try:
-        for name, data in extras.items():
+        written = []
+        for name, data in extras.read(names):
             attempt.store.put(name, data)
+            written.append(FileEntry.of(name, data))
         jobs = [
             Work(partial(write_file, attempt.store, file, headers[file], shard), nbytes_of(shard))
             for file, shard in shards.items()
         ]
-        with reporting(progress, "export", total) as advance:
+        with reporting(progress, "export", nbytes_of(tensors)) as advance:
             run("export", jobs, threads=target.write_threads, client=client, advance=advance)
         temporary = filter(TEMPORARY.search, attempt.store.files())
         attempt.store.delete([key for key in temporary if TEMPORARY.sub("", key) in shards])
-        attempt.commit(root)
+        attempt.commit(encode_index(model, shards, [file.name for file in written], written))
     except BaseException:
         attempt.abort(writers_stopped=client is None)
         raise
 
 
-def _tensors(contents: Contents, selection: Selection, rules: CastRules) -> Tensors:
+def _tensors(contents: Contents, selection: Selection, rules: CastRules) -> tuple[Tensors, Roles]:
     borrowed: list[str] = []
     chosen = contents.view(selection)
     stored = for_rank(chosen, 0 if contents.world_size == 1 else None, borrowed)
@@ -127,18 +131,39 @@ def _tensors(contents: Contents, selection: Selection, rules: CastRules) -> Tens
     if not (arrays := located_arrays(stored)):
         raise MismatchError(f"there are no tensors to export from {contents.store.where()}")
     warn_of_borrowing([b for b in borrowed if any(f"{a}/".startswith(f"{b}/") for a in arrays)])
-    casts = rules.apply(Roles(contents.tree, chosen, ()))
-    return {
+    casts = rules.apply(roles := Roles(contents.tree, chosen, ()))
+    tensors = {
         name: ArraySource(array, casts.dtype_of(path, array))
         for name, (path, array) in arrays.items()
     }
+    return tensors, roles
 
 
-def _owner(index: bytes, where: str) -> Owns | None:
-    try:
-        return {INDEX, *json.loads(index)["metadata"]["zshard"]["files"]}.__contains__
-    except (ValueError, LookupError, TypeError):
+def _adapter(tensors: Tensors, extras: ExportFiles, source: Contents) -> Tensors | None:
+    """The tensors under PEFT's names, if they are an adapter's and its config goes with them."""
+    config = parse(data := extras.get(ADAPTER_CONFIG))
+    if data is not None and config is None:
+        warn(f"{ADAPTER_CONFIG!r} is not a JSON object, so the tensors do not get PEFT's names")
+    if config is None or "peft_type" not in config:  # other libraries use this name too
         return None
+    from_peft = source.save_id is None and source.store.has(MODELS[PEFT].single_file)
+    if names := adapter_names(tensors, config, from_peft=from_peft):
+        extras.leave_out(CONFIG)  # with it, transformers would look here for the base model
+        return {new: tensors[name] for name, new in names.items()}
+    if extras.leave_out(ADAPTER_CONFIG):
+        warn(f"the source's {ADAPTER_CONFIG!r} is left out, since no tensor is an adapter's")
+    return None
+
+
+def _warn_of_levels(tensors: Tensors, extras: ExportFiles) -> None:
+    """transformers gives random values to the weights whose names it does not find."""
+    if all("/" in name for name in tensors) and "model_type" in (parse(extras.get(CONFIG)) or ()):
+        first = next(iter(tensors))
+        top = first.partition("/")[0]
+        warn(
+            f"transformers will not know names such as {first!r}; if {top!r} is the model, pass "
+            f"select={top!r} and rename={{{top + '/'!r}: ''}}"
+        )
 
 
 def _parse_size(size: int | str) -> int:
@@ -150,22 +175,3 @@ def _parse_size(size: int | str) -> int:
             f"max_shard_size= takes bytes, or text such as '5GB', not {size!r}"
         )
     return int(size)
-
-
-def _read_files(files: Iterable[Location], source: Store) -> dict[str, bytes]:
-    extras: dict[str, bytes] = {}
-    for file in [files] if isinstance(files, str | os.PathLike) else files:
-        folder, name = os.path.split(os.fspath(file))
-        if name in extras or _WEIGHTS.fullmatch(name) or is_bookkeeping(name):
-            raise MismatchError(f"files= would put a second {name!r} in the export")
-        stores = [locate(folder or "."), *([] if folder else [source])]
-        found = {store.get(name, _EXTRA_FILE_BYTES) or b"" for store in stores if store.has(name)}
-        if not found:
-            raise CheckpointNotFoundError(f"files= names {os.fspath(file)!r}, which is not a file")
-        if len(found) > 1:
-            raise MismatchError(
-                f"files= names {name!r}, which differs between the working folder and the source; "
-                f"write './{name}', or the source's path to it"
-            )
-        extras[name] = found.pop()
-    return extras

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from zshard.browse.checkpoint import Checkpoint
+from zshard.browse.checkpoint import Checkpoint, Source, contents_of
 from zshard.engine.array import Array
 from zshard.engine.planner import ArraySource
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import check_client, run
 from zshard.engine.views import ShardedTree
+from zshard.errors import listing, warn
 from zshard.formats.casts import CastRules, Casts
 from zshard.formats.contents import RankValues
 from zshard.formats.detect import open_contents
+from zshard.formats.hub.folder import other_tensor_files
 from zshard.formats.native.output import (
     Options,
     Output,
@@ -22,6 +24,7 @@ from zshard.formats.native.output import (
 )
 from zshard.formats.native.writer import ChunkWrite
 from zshard.formats.roles import Roles
+from zshard.formats.side_files import carry, names_to_carry
 from zshard.geometry.grid import Grid
 from zshard.geometry.sharding import Sharding
 from zshard.spec import values
@@ -33,8 +36,9 @@ from zshard.spec.builder import (
     fits_inline,
 )
 from zshard.spec.dtypes import DType
+from zshard.spec.files import FileEntry
 from zshard.spec.values import Encoded
-from zshard.storage.locate import Location, StorageOptions, locate, locate_second
+from zshard.storage.locate import Location, StorageOptions, locate, second_options
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
 from zshard.tree.trees import Path
@@ -47,7 +51,7 @@ _LEAST_PACKS = 8  # so that a checkpoint for few ranks is still written in paral
 
 
 def reshard(
-    path: Location,
+    path: Source,
     dst: Location,
     sharding: Sharding | None = None,
     *,
@@ -65,6 +69,7 @@ def reshard(
     """Copy a checkpoint in any format to a new zshard checkpoint, and return it, opened.
 
     Data streams from storage to storage in bounded memory, and `dst` appears whole or not at all.
+    The source's `files`, such as its config, come along.
 
     Args:
         path: The source, as for `load_sharded`.
@@ -84,8 +89,8 @@ def reshard(
     """
     check_client(client)
     options, rules = Options(overwrite, compression, layout), CastRules(dtype)
-    target = locate_second(dst, dst_storage_options, storage_options)
-    contents = open_contents(locate(path, storage_options))
+    target = locate(dst, second_options(dst_storage_options, storage_options))
+    contents = contents_of(path, storage_options)
     stored = contents.view(Selection(select, rename))
     manifest = ManifestBuilder[_Rechunked](
         world_size=contents.world_size,
@@ -103,9 +108,17 @@ def reshard(
             contents.world_size if sharding is None else sharding.world_size, _LEAST_PACKS
         )
         task_bytes = max(total // writers, _LEAST_PACK_BYTES)
+    files = names_to_carry(list(contents.files), manifest.catalog.folders)
+    if left_out := other_tensor_files(contents):
+        warn(f"the copy leaves out the source's {listing(left_out)}, which the model may need")
+    manifest.files = [FileEntry.of(name, b"") for name in files]  # the draft needs only names
 
     output = Output(target, manifest, overwrite=overwrite, on_cluster=client is not None)
     try:
+        manifest.files = []
+        for name, data in carry(contents.files, files):
+            output.destination.store.put(name, data)
+            manifest.files.append(FileEntry.of(name, data))
         jobs = write_work(output.destination, chunks, task_bytes)
         with reporting(progress, "reshard", total) as advance:
             written = run(

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from dask.utils import natural_sort_key
 
+from zshard.browse.checkpoint import Source, contents_of
 from zshard.engine.scheduler import check_client
 from zshard.engine.views import ShardedTree
 from zshard.errors import ShardingError, UnsupportedValueError
 from zshard.formats.casts import CastRules
 from zshard.formats.contents import trees_for_ranks
-from zshard.formats.detect import open_contents
 from zshard.formats.roles import Roles
 from zshard.geometry.placement import Placement, parse_placement
 from zshard.geometry.sharding import Sharding
 from zshard.handlers.reads import check_framework, read_now
-from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.storage.locate import StorageOptions
 from zshard.tree.selection import Rename, Select, Selection
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def scatter(
-    path: Location,
+    path: Source,
     sharding: Sharding,
     *,
     client: Client,
@@ -61,7 +61,7 @@ def scatter(
         raise UnsupportedValueError("scatter needs client=; for one process, use load_sharded")
     check_client(client)
     rules = CastRules(dtype)
-    contents = open_contents(locate(path, storage_options))
+    contents = contents_of(path, storage_options)
     stored = contents.view(Selection(select, rename))
     sharded = ShardedTree(stored, sharding)
     saved_ranks = None if sharding.world_size == contents.world_size else ()

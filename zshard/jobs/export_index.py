@@ -1,0 +1,64 @@
+"""An export's index, which also commits the folder and says which of its files zshard wrote."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
+
+from zshard.errors import CorruptCheckpointError
+from zshard.formats.hub.model_config import STEMS
+from zshard.formats.hub.weight_files import Model
+from zshard.formats.safetensors_writer import Tensors, nbytes_of
+from zshard.formats.side_files import read_file
+from zshard.spec import files
+from zshard.spec.files import FileEntry
+from zshard.storage.commit.protocol import Kind, Owns
+from zshard.storage.store import Store
+
+MODELS = {stem: Model(stem, "", "safetensors") for stem in STEMS}
+_INDEXES = tuple(model.index_file for model in MODELS.values())
+
+
+def encode_index(
+    model: Model, shards: Mapping[str, Tensors], names: list[str], written: list[FileEntry]
+) -> bytes:
+    """`names` are the files other than weights. A draft has none of them `written` yet."""
+    ours = {
+        "id": secrets.token_hex(16),
+        "files": [model.index_file, *shards, *names],
+        "as_written": files.to_json(written),
+    }
+    index = {
+        "metadata": {"total_size": sum(map(nbytes_of, shards.values())), "zshard": ours},
+        "weight_map": {name: file for file, shard in shards.items() for name in shard},
+    }
+    return json.dumps(index, indent=2).encode()
+
+
+def export_kind(target: Store, replaced: Collection[str], root: str = _INDEXES[0]) -> Kind:
+    """A file that someone has edited is theirs, unless it is one of those to be `replaced`."""
+    others = tuple(index for index in _INDEXES if index != root)
+    return Kind(root, partial(_owner, target, replaced), others, keeps_foreign_files=True)
+
+
+def _owner(target: Store, replaced: Collection[str], index: bytes, where: str) -> Owns | None:
+    try:
+        ours = json.loads(index)["metadata"]["zshard"]
+        names = set(ours["files"])
+        if "as_written" not in ours:  # release 1 did not list its index
+            return {_INDEXES[0], *names}.__contains__
+        written = files.from_json(ours["as_written"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+    edited = {e.name for e in written if e.name not in replaced and not _is_intact(target, e)}
+    return (names - edited).__contains__
+
+
+def _is_intact(store: Store, entry: FileEntry) -> bool:
+    with suppress(CorruptCheckpointError):
+        read_file(store, entry.name, entry)
+        return True
+    return False
