@@ -40,12 +40,10 @@ def sharded(model):
     return model
 
 
-def on_meta(folder):
+def on_meta(folder, kind=transformers.AutoModelForCausalLM):
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)  # its buffers are never saved
-    return model
+        return kind.from_config(config, dtype=torch.float32)
 
 
 def save(rank, folder, path):
@@ -93,3 +91,17 @@ def test_hub_to_zshard_to_three_ways_to_export(tmp_path, name, kind):
     )
     assert torch.equal(logits(pretrained(tmp_path / "hf", kind)), logits(pretrained(folder, kind)))
     assert zshard.diff(folder, tmp_path / "hf").equal
+
+
+def test_a_folder_with_obsolete_buffers_loads():
+    folder = hub_folder("distilbert/distilgpt2")
+    assert "transformer.h.0.attn.bias" in zshard.open(folder)
+    model = zshard.load_sharded(folder, on_meta(folder))
+    assert torch.equal(logits(model), logits(pretrained(folder)))
+
+
+def test_a_folder_whose_config_wrongly_ties_its_head_loads():
+    folder, kind = hub_folder("google/flan-t5-small"), transformers.AutoModelForSeq2SeqLM
+    with pytest.warns(zshard.ZshardWarning, match="tied by the config"):
+        model = zshard.load_sharded(folder, on_meta(folder, kind))
+    assert torch.equal(logits(model), logits(pretrained(folder, kind)))
