@@ -7,12 +7,28 @@ CONDA_CREATE := micromamba create --yes --quiet --override-channels --channel co
 WITH_BYTECODE := env -u PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest --numprocesses 3 --dist loadgroup
 
+KERNEL := zshard/engine/kernel
+PYTHON_HEADERS = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+COMPILE_KERNEL = $(CC) -std=gnu11 -shared -fPIC -Wall -Wextra -Wshadow -Werror \
+	-isystem $(PYTHON_HEADERS) $(KERNEL)/*.c
+# With the C++ library, or the sanitizer could not pass on torch's exceptions.
+SANITIZER = $(foreach name,libasan.so libstdc++.so.6,$(shell $(CC) -print-file-name=$(name)))
+SANITIZED_TESTS := tests/engine/test_executors.py tests/engine/test_kernel.py \
+	tests/engine/test_kernel_fuzzing.py tests/formats/test_damage.py
+
 # The oldest and the newest torch that zshard supports, and the tests that depend on the version.
 TORCH_VERSIONS := 2.6 2.14
 TORCH_TESTS := tests/coordination tests/dcp tests/handlers tests/loading tests/saving \
-	tests/formats/test_released_formats.py tests/formats/test_sources.py
+	tests/formats/test_released_formats.py tests/formats/test_sources.py \
+	--ignore tests/coordination/test_protocol.py --ignore tests/saving/test_files.py
 
-.PHONY: demo test test-slow test-torch lint bench tools docs wheel micromamba
+# An interpreter that has a CUDA build of torch, zshard's dependencies and the `test` group.
+GPU_PYTHON ?= .venv-gpu/bin/python
+# The other files may import what only the `dev` group installs.
+GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.gpu|torch\.gpus' tests)
+
+.PHONY: demo test test-slow test-torch test-sanitized test-installs
+.PHONY: lint bench gpu tools torch-environments docs wheel micromamba
 .PRECIOUS: .venv-torch-%/ready
 
 demo: .venv/runtime
@@ -26,10 +42,23 @@ test-slow: .venv/development
 
 test-torch: $(TORCH_VERSIONS:%=test-torch-%)
 
+torch-environments: $(TORCH_VERSIONS:%=.venv-torch-%/ready)
+
 test-torch-%: .venv-torch-%/ready
 	$(WITH_BYTECODE) $(<D)/bin/python $(PYTEST) -m "not slow" $(TORCH_TESTS) $(ARGS)
 
+# On a copy of the package, so that the installed kernel stays as it is.
+test-sanitized: .venv/development
+	rm -rf build/sanitized && mkdir -p build/sanitized
+	cp -R pyproject.toml tests zshard build/sanitized
+	$(COMPILE_KERNEL) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-o build/sanitized/$(KERNEL)/_compiled.abi3.so
+	cd build/sanitized && LD_PRELOAD="$(SANITIZER)" PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		$(CURDIR)/$(BIN)/python $(PYTEST) --capture=sys -k "not numpy" $(SANITIZED_TESTS) $(ARGS)
+
 lint: .venv/development
+	mkdir -p build && $(COMPILE_KERNEL) -O3 -o build/lint.so
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -39,20 +68,24 @@ lint: .venv/development
 bench: .venv/development
 	$(BIN)/python -m benchmarks $(ARGS)
 
+gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/ready)
+	$(WITH_BYTECODE) $(GPU_PYTHON) -m pytest -m gpu $(GPU_TESTS)
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
 docs: .venv/development
 	$(BIN)/python docs/write_api.py
 
 wheel: .venv/runtime
-	rm -rf dist
+	rm -rf build dist
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
-	$(PYTHON) -m venv --clear .venv-wheel
-	.venv-wheel/bin/pip install --quiet --constraint constraints.txt dist/*.whl
-	for fixture in tests/fixtures/v*/*/; do .venv-wheel/bin/zshard verify $$fixture || exit; done
+
+test-installs:
+	.ci/installs
 
 # S3 and Azure servers, Graphviz, and a zarr that needs Python 3.12. Without them, their tests skip.
 tools: .tools/ready
 
-.venv/runtime: pyproject.toml constraints.txt
+.venv/runtime: pyproject.toml setup.py constraints.txt $(wildcard zshard/engine/kernel/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(PIP) pip
 	$(PIP) --editable '.[torch]'
@@ -60,6 +93,16 @@ tools: .tools/ready
 
 .venv/development: .venv/runtime
 	$(PIP) --group dev
+	$(PIP) --no-deps --group torchtitan
+	rm -rf .venv/torchtitan-next
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/torchtitan-next --group torchtitan-next
+	touch $@
+
+# On Linux, torch's default build is for CUDA.
+.venv-gpu/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-gpu
+	$(@D)/bin/python $(INSTALL) pip
+	$(@D)/bin/python $(INSTALL) --editable '.[torch]' --group test
 	touch $@
 
 # conda-forge builds each torch for only some versions of Python and some BLAS libraries.

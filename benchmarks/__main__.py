@@ -12,6 +12,7 @@ from benchmarks import (
     jobs,
     new_tensors,
     own_code,
+    quick,
     round_trips,
     scale,
     slow_s3,
@@ -21,7 +22,7 @@ from benchmarks.options import Options
 from benchmarks.workloads import DEFAULT_MODELS, MODELS
 
 SECTIONS = {
-    "quick": round_trips.quick,
+    "quick": quick.run,
     "loads": round_trips.loads,
     "saves": round_trips.saves,
     "new": new_tensors.run,
@@ -63,7 +64,7 @@ def _parser():
         help="add its zshard to quick, loads, saves, new, async, jobs",
     )
     add("--workloads", **_some_of(MODELS), default=DEFAULT_MODELS, help="tiny only tries the code")
-    measurements = list(round_trips.MEASUREMENTS)
+    measurements = quick.MEASUREMENTS
     add("--only", **_some_of(measurements), default=measurements, help="in quick, loads, saves")
     add("--rounds", **_at_least(1), help="in place of each section's own number")
     add("--peer-rounds", **_at_least(0), help="fewer for the peers, where --against applies")

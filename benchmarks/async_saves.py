@@ -1,4 +1,4 @@
-"""Async saves on 2 ranks: the time that they block, and what they cost a training loop."""
+"""Async saves on 2 ranks, with no core to spare: how long they block and slow training."""
 
 import time
 from functools import partial
@@ -33,11 +33,11 @@ def _train_step(weights):
     return time.perf_counter() - start
 
 
-def _save(peer, path, rows, condition, training):
-    """Seconds blocked; in training, how many times slower a step is, how long, and seconds lost."""
+def _save(peer, path, rows, condition):
+    """Seconds blocked, how many times slower a step then is, for how long, and seconds lost."""
     remove(path)
     step = partial(_train_step, torch.ones(384, 384))
-    idle = median(step() for _ in range(20)) if training else None
+    idle = median(step() for _ in range(20))
     _CONDITIONS[condition]()
     wake_free_memory(rows.nbytes * 5 // 4)
     dist.barrier()
@@ -45,41 +45,35 @@ def _save(peer, path, rows, condition, training):
     future = peer.start_save(path, rows)
     waited = torch.tensor(time.perf_counter() - start)
     steps = []
-    while training and not (steps and future.done()):
+    while not (steps and future.done()):
         steps.append(step())
     future.result()
     dist.all_reduce(waited, dist.ReduceOp.MAX)
-    figures = {"blocked": waited.item()}
-    if training:
-        length, usual = sum(steps), len(steps) * idle
-        figures |= {"slowdown": length / usual, "length": length, "lost": length - usual}
-    return figures
-
-
-def blocked(path, rows, options, *usual_rounds, conditions=("kept",), training=False, seconds=None):
-    ours = {version.label: zshard_peer(version) for version in options.versions}
-    peers = ours | {"DCP": PEERS["DCP"]}
-    counts = options.rounds_for(ours, ["DCP"], *usual_rounds)
-    for key in counts:  # the first save allocates its buffers, so it is checked but not reported
-        _save(peers[key], path, rows, "kept", training=False)
-        time_load(rows, partial(peers[key].load, path, rows))
-    for condition in conditions:
-        turns = {key: partial(_save, peers[key], path, rows, condition, training) for key in counts}
-        rounds = in_turn(turns, counts, seconds)
-        times = {key: [turn["blocked"] for turn in each] for key, each in rounds.items()}
-        what = f"{rows.name}: async save, time blocked, freed memory {condition}"
-        yield medians(what, times)
-        yield from speeds(what, times, {"DCP": 3})
-        yield from over_past(what, times, options.past)
-    for key, each in rounds.items() if training else ():
-        middle = {figure: median(turn[figure] for turn in each) for figure in each[0]}
-        figures = "{slowdown:.2f}× as long for {length:.1f} s, losing {lost:.2f} s".format(**middle)
-        yield Result(f"{rows.name}: a training step while {key} writes", figures)
+    length, usual = sum(steps), len(steps) * idle
+    figures = {"slowdown": length / usual, "length": length, "lost": length - usual}
+    return figures | {"blocked": waited.item()}
 
 
 def _while_training(folder, name, options):
     path, rows = f"{folder}/saved", Workload(name, 0, filled=True)
-    return blocked(path, rows, options, NOISY_ROUNDS, conditions=_CONDITIONS, training=True)
+    ours = {version.label: zshard_peer(version) for version in options.versions}
+    peers = ours | {"DCP": PEERS["DCP"]}
+    counts = options.rounds_for(ours, ["DCP"], NOISY_ROUNDS)
+    for key in counts:  # the first save allocates its buffers, so it is checked but not reported
+        _save(peers[key], path, rows, "kept")
+        time_load(rows, partial(peers[key].load, path, rows))
+    for condition in _CONDITIONS:
+        turns = {key: partial(_save, peers[key], path, rows, condition) for key in counts}
+        rounds = in_turn(turns, counts)
+        times = {key: [turn["blocked"] for turn in each] for key, each in rounds.items()}
+        what = f"{rows.name}: async save, time blocked, freed memory {condition}"
+        yield medians(what, times)
+        yield from speeds(what, times, {"DCP": None})
+        yield from over_past(what, times, options.past)
+    for key, each in rounds.items():
+        middle = {figure: median(turn[figure] for turn in each) for figure in each[0]}
+        figures = "{slowdown:.2f}× as long for {length:.1f} s, losing {lost:.2f} s".format(**middle)
+        yield Result(f"{rows.name}: a training step while {key} writes", figures)
 
 
 def run(folder, options):

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from zshard.storage.posix import sync_folder
+
 
 def _each_open(paths):
     for path in paths:
@@ -15,6 +17,16 @@ def sync_all(path, rank=0, ranks=1):
     """fsync a file, or this rank's share of a folder and all that is in it."""
     for fd in _each_open(sorted([Path(path), *Path(path).rglob("*")])[rank::ranks]):
         os.fsync(fd)
+
+
+def save_safetensors(tensors, folder, rank):
+    """A durable file for each rank. It has no checksums, and no notion of shards."""
+    from safetensors.torch import save_file  # torch would count in the jobs' peak memory
+
+    os.makedirs(folder, exist_ok=True)
+    save_file(tensors, file := f"{folder}/{rank}.safetensors")
+    sync_all(file)
+    sync_folder(folder)
 
 
 def evict(folder):

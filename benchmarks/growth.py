@@ -16,8 +16,9 @@ _ZSHARD = zshard_peer(TODAY)
 
 
 def _save_and_load(path, workload):
-    floor = time_save(PEERS["floor"], path, workload)  # how the disk itself takes to growth
-    return time_save(_ZSHARD, path, workload), time_cached_load(_ZSHARD, path, workload), floor
+    floor = time_save(PEERS["floor"], path, workload)["save"]  # how the disk takes to growth
+    save = time_save(_ZSHARD, path, workload)["save"]
+    return save, time_cached_load(_ZSHARD, path, workload), floor
 
 
 def _time(folder, name, options):

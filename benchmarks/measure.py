@@ -111,10 +111,10 @@ def speeds(what, times, targets, ours="zshard"):
             yield Result(f"{what}, speed of {ours} over {peer}", text, *goal)
 
 
-def over_past(what, times, past, suffix=""):
+def over_past(what, times, past, suffix="", most=MOST_OVER_PAST):
     """Today's time over the past commit's, if there is one."""
     if past:
         ours, theirs = f"zshard{suffix}", f"{past.label}{suffix}"
         share, text = ratio(times[ours], times[theirs])
-        goal = f"at most {MOST_OVER_PAST}×", share <= MOST_OVER_PAST
+        goal = f"at most {most}×", share <= most
         yield Result(f"{what}, time of {ours} over {past.label}", text, *goal)

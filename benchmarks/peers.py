@@ -1,8 +1,11 @@
 """How each contender saves a rank's tensors durably, and loads them into memory that exists."""
 
 import asyncio
+import multiprocessing
 import os
+import resource
 from collections.abc import Callable
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -14,12 +17,13 @@ import torch.distributed.checkpoint as dcp
 import zarr
 import zarr.api.asynchronous
 from safetensors import safe_open
-from safetensors.torch import save_file
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from zarr.core.buffer.cpu import NDBuffer
 
 import zshard
 from benchmarks import floor
-from benchmarks.files import sync_all
+from benchmarks.files import save_safetensors, sync_all
 from benchmarks.workloads import bits
 from zshard.geometry.box import Box
 
@@ -146,11 +150,7 @@ def _zarr_load(path, workload):
 
 
 def _safetensors_save(path, workload):
-    """A file for each rank. It has no checksums, and no notion of shards."""
-    os.makedirs(path, exist_ok=True)
-    save_file(workload.locals, file := f"{path}/{dist.get_rank()}.safetensors")
-    sync_all(file)
-    sync_all(path)
+    save_safetensors(workload.locals, path, dist.get_rank())
 
 
 def _safetensors_load(path, workload):
@@ -172,12 +172,33 @@ def _dcp_load(path, workload):
     dcp.load(workload.state, checkpoint_id=path)
 
 
-def _dcp_start_save(path, workload):
-    return dcp.async_save(workload.state, checkpoint_id=path)
+def _dcp_start_save(path, workload, **options):
+    return dcp.async_save(workload.state, checkpoint_id=path, **options)
 
 
 def _dcp(threads):
     return Peer(partial(_dcp_save, threads), _dcp_load, _dcp_start_save)
+
+
+@contextmanager
+def dcp_at_its_best():
+    """It writes from another process, out of shared memory that is kept between saves."""
+    os.environ["MASTER_ADDR"] = "127.0.0.1"  # where the writer processes meet
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each tensor
+    staging = StagingOptions(
+        use_pinned_memory=False,
+        use_shared_memory=True,
+        use_async_staging=False,
+        use_non_blocking_copy=False,
+    )
+    with closing(DefaultStager(staging)) as stager:
+        mode = {"async_checkpointer_type": AsyncCheckpointerType.PROCESS, "async_stager": stager}
+        try:
+            yield _dcp(1)._replace(start_save=partial(_dcp_start_save, **mode))
+        finally:
+            for writer in multiprocessing.active_children():
+                writer.terminate()
 
 
 def zshard_peer(version, layout="plain"):

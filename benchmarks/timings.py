@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from functools import partial
 
 import torch
@@ -27,22 +28,34 @@ def remove(path):
 
 
 def time_save(peer, path, workload):
+    """The time on the clock, and the CPU time of all the ranks' processes together."""
+    cpu = torch.tensor(0.0)
+
+    def save():
+        before = time.process_time()
+        peer.save(path, workload)
+        cpu.fill_(time.process_time() - before)
+
     remove(path)
-    return seconds(partial(peer.save, path, workload), fresh=workload.nbytes * 5 // 4)
+    elapsed = seconds(save, fresh=workload.nbytes * 5 // 4)
+    dist.all_reduce(cpu)
+    return {"save": elapsed, "cpu": cpu.item()}
 
 
-def time_load(workload, load, before=lambda: None):
+def time_load(workload, load, before=lambda: None, fresh=0):
     workload.clear()
     _on_first_rank(before)
     # Some peers read each tensor into new memory first.
-    elapsed = seconds(load, fresh=max(local.nbytes for local in workload.locals.values()))
+    largest = max(local.nbytes for local in workload.locals.values())
+    elapsed = seconds(load, fresh=fresh + largest)
     workload.check()
     return elapsed
 
 
 def time_cold_load(peer, path, workload):
-    """Eviction frees the pages that the load then needs, so no others have to be woken."""
-    return time_load(workload, partial(peer.load, path, workload), partial(evict, path))
+    """The page cache needs free memory, and after a direct write eviction frees none."""
+    load = partial(peer.load, path, workload)
+    return time_load(workload, load, partial(evict, path), fresh=workload.nbytes)
 
 
 def time_cached_load(peer, path, workload):

@@ -7,6 +7,7 @@ import io
 import re
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import threading
 from contextlib import contextmanager
@@ -46,6 +47,12 @@ def rename_imports(source):
     return "\n".join(lines)
 
 
+def _compile(sources):
+    flags = "-std=gnu11 -O3 -fvisibility=hidden -shared -fPIC"
+    output, headers = sources[0].with_name("_compiled.abi3.so"), sysconfig.get_path("include")
+    subprocess.run(["cc", *flags.split(), "-I", headers, "-o", output, *sources], check=True)
+
+
 def unpack(commit, folder):
     """A commit's package, under another name. Raises LookupError if git does not have it."""
     command = ["git", "-C", _REPOSITORY, "archive", "--end-of-options", f"{commit}:zshard"]
@@ -57,6 +64,8 @@ def unpack(commit, folder):
         files.extractall(past.folder, filter="data")
     for file in past.folder.rglob("*.py"):
         file.write_text(rename_imports(file.read_text()))
+    if sources := list(past.folder.glob("engine/kernel/*.c")):
+        _compile(sources)
     for version in (TODAY, past):  # or a new process would compile lazy imports on the clock
         compileall.compile_dir(version.folder, quiet=1)
     return past

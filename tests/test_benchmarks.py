@@ -17,8 +17,18 @@ LOADS_AND_SAVES = [
     "cached load, rows to columns",
     "cold load",
     "durable save",
+    "durable save, CPU time",
 ]
-BLOCKED = "async save, time blocked, freed memory kept"
+BLOCKED, LOST = "async save, time blocked", "async save, time lost by a loop"
+TWO_COPIES = "at most 2×, and less than DCP's writer process"
+TARGETS = {
+    "cached load, same sharding, speed of zshard over safetensors": "0.9×",
+    "cached load, rows to columns, speed of zshard over DCP": "7×",
+    "cold load, speed of zshard, packed over floor": "0.85×",
+    "bytes read by 4 replicas with collective=True, over those stored": "at most 1.1",
+    f"{LOST}, with zshard, over a bare copy": TWO_COPIES,
+    f"{LOST}, with zshard, packed, over a bare copy": TWO_COPIES,
+}
 
 
 def bench(folder, *flags):
@@ -42,14 +52,20 @@ def test_the_default_run_times_every_contender_and_judges_against_a_past_commit(
         for contender in ("zshard", "zshard, packed", "DCP", "safetensors", "floor"):
             assert re.search(rf"{contender} [\d.e-]+ s", lines[what])
     assert "DCP" in lines[BLOCKED]
+    for what, target in TARGETS.items():
+        assert lines[what].endswith(f": {target}]")
     assert "elapsed" in lines
     assert not list(tmp_path.iterdir())
     if not against:
         pytest.skip("the rest needs release 1, which this clone's history lacks")
     judged = [f"{what}, time of zshard" for what in (*LOADS_AND_SAVES, BLOCKED)]
     judged += [f"{what}, time of zshard, packed" for what in LOADS_AND_SAVES]
-    for what in judged:
-        assert "at most 1.1×" in lines[f"{what} over zshard at {RELEASE_1}"]
+    most = dict.fromkeys(judged, 1.1) | {
+        "durable save, time of zshard, packed": 1,
+        "durable save, CPU time, time of zshard, packed": 0.5,
+    }
+    for what, share in most.items():
+        assert f"at most {share}×" in lines[f"{what} over zshard at {RELEASE_1}"]
 
 
 def test_a_past_version_keeps_its_strings_and_imports_only_itself():

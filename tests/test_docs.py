@@ -46,6 +46,7 @@ class Prompt(InteractiveConsole):
 )
 def test_pages_run_after_the_readme(pages, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "displayhook", repr)  # the usual one leaves each value in builtins._
     # The servers are this test's own, on free ports.
     replacements = {"8786": str(services.free_port())}
     if any(":9000" in page.read_text() for page in pages):
@@ -86,7 +87,9 @@ def test_templates_parse_and_references_exist(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ]
     for file in re.findall(r"`(\w+/\w+\.py)`", text):
         assert (ROOT / "zshard" / file).exists() or (ROOT / file).exists(), file
     tests = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
