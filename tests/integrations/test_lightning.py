@@ -21,6 +21,7 @@ from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -601,6 +602,18 @@ def test_hyperparameters_that_are_not_data_are_left_out_with_a_warning(tmp_path,
 def test_an_object_that_would_come_back_as_plain_data_is_refused(path, value):
     with pytest.raises(zshard.UnsupportedValueError, match="'callbacks/Mine/x' is a"):
         CheckpointIO().save_checkpoint({"callbacks": {"Mine": {"x": value}}}, path)
+    assert not path.exists()
+
+
+def save_a_subclass_inside_a_dtensor(_, path):
+    local = TwoTensor(torch.ones(2), torch.zeros(2))
+    value = DTensor.from_local(local, init_device_mesh("cpu", (1,)))
+    with pytest.raises(zshard.UnsupportedValueError, match="'callbacks/Mine/x' is a"):
+        CheckpointIO().save_checkpoint({"callbacks": {"Mine": {"x": value}}}, path)
+
+
+def test_a_subclass_is_refused_inside_a_dtensor_too(path):
+    run_ranks(1, save_a_subclass_inside_a_dtensor, path)
     assert not path.exists()
 
 

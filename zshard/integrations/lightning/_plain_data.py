@@ -6,11 +6,10 @@ from collections.abc import Iterable, Mapping, MutableSequence
 from enum import Enum
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from zshard.errors import UnsupportedValueError, listing, warn
-from zshard.handlers.torch import wrappers
+from zshard.handlers.torch.tensors import is_composite
 from zshard.saving.capture import capture
 from zshard.tree import structs, trees
 from zshard.tree.selection import Selection
@@ -51,11 +50,9 @@ def _refuse_objects(state: dict[str, Any]) -> None:
 
 
 def _needs_a_target(value: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        return wrappers.is_wrapper(wrappers.unwrapped(value))
     if isinstance(value, Enum):
         return bool(value != value.value)  # a StrEnum's text does as well as the member
-    return structs.is_struct(value) or structs.is_stateful(value)
+    return is_composite(value) or structs.is_struct(value) or structs.is_stateful(value)
 
 
 def _storable(hyperparameters: Mapping[Any, object], dropped: list[str]) -> dict[Any, object]:
