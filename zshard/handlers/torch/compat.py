@@ -34,6 +34,10 @@ if TYPE_CHECKING:  # torch.distributed is slow to import, and some builds lack i
 # Tensors
 
 
+def is_dtensor(value: object) -> TypeGuard[DTensor]:
+    return is_a(value, "torch.distributed.tensor", "DTensor")
+
+
 def is_sharded_tensor(value: object) -> TypeGuard[ShardedTensor]:
     return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
 from operator import add, mul
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,11 +16,12 @@ from zshard.engine.scratch import NDArray
 from zshard.errors import UnsupportedValueError
 from zshard.geometry.box import Shape
 from zshard.geometry.layout import Shard
-from zshard.handlers.optional import is_a
 from zshard.handlers.shards import BufferPiece, LocalShards, place
 from zshard.handlers.torch import compat, deepspeed, wrappers
+from zshard.handlers.torch.compat import is_dtensor as is_dtensor
 from zshard.handlers.torch.compat import is_sharded_tensor as is_sharded_tensor
 from zshard.handlers.torch.devices import DeviceBuffer, finish_copies
+from zshard.handlers.torch.wrappers import ORDINARY
 from zshard.spec import dtypes
 from zshard.spec.dtypes import DType
 
@@ -29,12 +30,6 @@ if TYPE_CHECKING:
 
     from zshard.handlers.torch.placements import Placed
 
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
-
-
-def is_dtensor(value: object) -> TypeGuard[DTensor]:
-    return is_a(value, "torch.distributed.tensor", "DTensor")
-
 
 def is_distributed(value: object) -> bool:
     return is_dtensor(value) or is_sharded_tensor(value)
@@ -42,7 +37,7 @@ def is_distributed(value: object) -> bool:
 
 def is_composite(value: object) -> bool:
     """Whether it is a subclass whose values several tensors make, or a DTensor of one."""
-    if type(value) in _ORDINARY or not isinstance(value, torch.Tensor):
+    if type(value) in ORDINARY or not isinstance(value, torch.Tensor):
         return False
     local = compat.local_tensor(value) if is_dtensor(value) else value
     return wrappers.is_wrapper(wrappers.unwrapped(local))
@@ -118,7 +113,7 @@ def _as_array(
 def _plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
     if deepspeed.is_imported():
         deepspeed.refuse_if_partitioned(name, tensor)
-    if type(tensor) not in _ORDINARY:
+    if type(tensor) not in ORDINARY:
         if (result := compat.collective_result(tensor)) is not None:
             return _plain(name, result)
         if (inner := wrappers.unwrapped(tensor)) is not tensor:
@@ -178,7 +173,7 @@ def local_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def hold(name: str, tensor: torch.Tensor) -> LocalShards:
     """Describe any tensor. One on the meta device has no pieces."""
-    is_subclass = type(tensor) not in _ORDINARY
+    is_subclass = type(tensor) not in ORDINARY
     if is_subclass and is_dtensor(tensor):
         return _hold_dtensor(name, tensor)
     if is_subclass and is_sharded_tensor(tensor):
@@ -214,7 +209,7 @@ def finish_writing(targets: Iterable[torch.Tensor]) -> None:
     finish_copies()
     changed = []
     for target in targets:
-        if type(target) in _ORDINARY:
+        if type(target) in ORDINARY:
             changed.append(target)
         elif is_dtensor(target):
             changed += target, compat.local_tensor(target)

@@ -12,24 +12,19 @@ from contextlib import suppress
 
 import torch
 
-from zshard.handlers.optional import is_a
 from zshard.handlers.torch import compat, subclass_settings
 from zshard.tree import structs, trees
 
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _EDGE = 128  # of a sample, which must span several of any kernel's tiles
 _thin: dict[Hashable, bool] = {}  # what `_shows_inner_values` found for a class and its settings
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
-    return is_a(tensor, "torch.distributed.tensor", "DTensor")
-
-
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """False for torch's own wrappers, which are handled in other ways."""
-    if type(tensor) in _ORDINARY or not compat.wraps_tensors(tensor):
+    if type(tensor) in ORDINARY or not compat.wraps_tensors(tensor):
         return False
-    return not (_is_dtensor(tensor) or compat.is_collective(tensor) or tensor.is_nested)
+    return not (compat.is_dtensor(tensor) or compat.is_collective(tensor) or tensor.is_nested)
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -41,7 +36,7 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     ((name, only),) = inner.items()
     only = unwrapped(only)
-    if type(only) not in _ORDINARY or (only.shape, only.dtype) != (tensor.shape, tensor.dtype):
+    if type(only) not in ORDINARY or (only.shape, only.dtype) != (tensor.shape, tensor.dtype):
         return tensor
     key = type(tensor), only.dtype, only.ndim, json.dumps(subclass_settings.as_plain(context))
     if key not in _thin:
