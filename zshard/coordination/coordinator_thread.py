@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple, TypeVar, cast
 
+from zshard.coordination.messages import M
 from zshard.coordination.store_coordinator import StoreCoordinator
 from zshard.storage import cancellation
 from zshard.storage.cancellation import Cancellation
@@ -26,10 +27,14 @@ class _Ready(NamedTuple):
     pass
 
 
-def agree(coordinator: StoreCoordinator) -> None:
-    """Return once every rank has come this far. Raise if one has failed."""
+def announce(kind: type[M], message: M | None, coordinator: StoreCoordinator) -> M:
+    """Rank 0's message, once every rank has come this far. Raise if one has failed."""
     coordinator.gather(_Ready())
-    coordinator.broadcast(_Ready, _Ready())
+    return coordinator.broadcast(kind, message)
+
+
+def agree(coordinator: StoreCoordinator) -> None:
+    announce(_Ready, _Ready(), coordinator)
 
 
 def commit(coordinator: StoreCoordinator) -> None:

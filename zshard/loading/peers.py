@@ -10,7 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from zshard.coordination.calls import Call
-from zshard.coordination.coordinator_thread import CoordinatorThread, agree, commit
+from zshard.coordination.coordinator_thread import CoordinatorThread, agree, announce, commit
+from zshard.coordination.messages import M
 from zshard.coordination.rendezvous import Rendezvous
 from zshard.coordination.store_coordinator import StoreCoordinator
 from zshard.engine import planner
@@ -124,12 +125,7 @@ class _Group(Peers):
         if step is not None:
             return step
         found = _Step(latest()) if self._rank == 0 else None
-
-        def tell(coordinator: StoreCoordinator) -> _Step:
-            coordinator.gather(_Step(0))
-            return coordinator.broadcast(_Step, found)
-
-        return self._thread.call(tell).number
+        return self._from_first_rank(_Step, found).number
 
     def open(self, contents_now: Callable[[], Contents]) -> Contents:
         for _ in range(_OPENINGS):
@@ -154,15 +150,13 @@ class _Group(Peers):
         stored = set(arrays)
         wanted = (request.array for request in requests if request.array not in stored)
         made = {array.identity: array for array in wanted if isinstance(array, View)}
-        order = self._thread.call(partial(_from_first_rank, _Order(list(made)))).identities
+        order = self._from_first_rank(_Order, _Order(list(made))).identities
         schedule = Schedule([*arrays, *map(made.get, order)], requests)
         link = link_for(self._group, TIMEOUT_SECONDS)
         self._thread.call(partial(_read, schedule, link, advance))
 
-
-def _from_first_rank(own: _Order, coordinator: StoreCoordinator) -> _Order:
-    coordinator.gather(_Order([]))
-    return coordinator.broadcast(_Order, own)
+    def _from_first_rank(self, kind: type[M], own: M | None) -> M:
+        return self._thread.call(partial(announce, kind, own))
 
 
 def _compare(own: _Choice, coordinator: StoreCoordinator) -> str:
