@@ -32,6 +32,7 @@ from zshard.jobs.reshard import reshard
 from zshard.jobs.scatter import scatter
 from zshard.loading.load import load_sharded
 from zshard.runs.manager import CheckpointManager
+from zshard.saving.report import SaveReport
 from zshard.saving.save import save_sharded, save_sharded_async
 
 __version__ = "0.2.0"
@@ -51,6 +52,7 @@ __all__ = [
     "PerRank",
     "Plan",
     "RankTimeoutError",
+    "SaveReport",
     "Sharded",
     "Sharding",
     "ShardingError",

@@ -111,6 +111,7 @@ class Contents:
     save_id: str | None = None  # only zshard's own format has one
     files: Mapping[str, bytes] = field(default_factory=dict)
     is_derived: bool = False  # its tree is not the one that is stored
+    metrics: dict[str, float] = field(default_factory=dict)
 
     def derived(self, tree: Tree) -> Contents:
         return replace(self, tree=tree, metadata=dict, is_derived=True)

@@ -9,6 +9,7 @@ from functools import partial
 from zshard.errors import ZshardError, warn
 from zshard.handlers.process_group import process_place
 from zshard.integrations import _paths
+from zshard.saving.report import SaveReport
 from zshard.saving.request import Keywords, SaveRequest
 from zshard.saving.save import save_sharded_async
 from zshard.saving.saver import saver
@@ -26,7 +27,7 @@ class Saves:
 
     def save(
         self, path: str, state: object, *, background: bool, hidden: bool = False, **options: object
-    ) -> Future[None] | None:
+    ) -> Future[SaveReport] | None:
         """Save as `save_sharded` does, with its options, over any zshard checkpoint at the path.
 
         With `hidden`, it is written under another name, and then replaces whatever is at the path.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,9 @@ from zshard.loading.peers import Peers, peers_in
 from zshard.runs.folder import RunFolder
 from zshard.runs.latest import load_agreed, load_latest
 from zshard.runs.retention import Retention
-from zshard.saving.request import Keywords, SaveRequest
+from zshard.runs.schedule import Schedule
+from zshard.saving.report import SaveReport
+from zshard.saving.request import BaseChoice, Keywords, SaveRequest
 from zshard.saving.save import save_sharded, save_sharded_async
 from zshard.saving.saver import saver
 from zshard.storage.locate import Location, StorageOptions, locate
@@ -31,6 +34,10 @@ class CheckpointManager:
         path: The run's folder, or a URL.
         keep_last: How many steps to keep, up to the one just saved. By default, all.
         keep_every: With `keep_last`, also keep every step that is a multiple of this.
+        incremental: Give each save the latest step as its `base`.
+        every: For `due`: the steps that are multiples of this.
+        every_seconds: For `due`: a step once this long has passed since the last save.
+        signals: For `due`: a step soon after one of these has reached any rank.
         storage_options: Settings and credentials for an object store.
     """
 
@@ -40,6 +47,10 @@ class CheckpointManager:
         *,
         keep_last: int | None = None,
         keep_every: int | None = None,
+        incremental: bool = False,
+        every: int | None = None,
+        every_seconds: float | timedelta | None = None,
+        signals: Iterable[int] = (),
         storage_options: StorageOptions = None,
     ) -> None:
         for name, value in (("keep_last", keep_last), ("keep_every", keep_every)):
@@ -49,10 +60,15 @@ class CheckpointManager:
             raise UnsupportedValueError(
                 "keep_every= needs keep_last=, since without it every step is kept"
             )
+        if incremental not in (True, False):
+            raise UnsupportedValueError(f"incremental= takes True or False, not {incremental!r}")
+        self._incremental = incremental
         self._run = RunFolder(locate(path, storage_options))
         self._storage_options = storage_options
         self._keep_last, self._keep_every = keep_last, keep_every
         self._retention = Retention(self._run, keep_last, keep_every)
+        # Last, so that a manager which is refused has installed no signal handler.
+        self._schedule = Schedule(self._run.store.url, every, every_seconds, signals)
 
     def __repr__(self) -> str:
         keep = f"keep_last={self._keep_last}, keep_every={self._keep_every}"
@@ -73,14 +89,38 @@ class CheckpointManager:
         step = self._run.latest()
         return None if step is None else step.number
 
-    def save(self, step: int, state: object, **options: object) -> None:
-        """Save a step as `save_sharded` does, with its options, and then delete old steps."""
-        saver.save(self._request(step, state, self._keywords("save", save_sharded, options)))
+    def due(self, step: int) -> bool:
+        """Whether to save this step. Every rank asks at every step, and all get the same answer."""
+        return self._schedule.due(step)
 
-    def save_async(self, step: int, state: object, **options: object) -> Future[None]:
+    @property
+    def preempted(self) -> bool:
+        """True on every rank from the step that one of `signals` made due."""
+        return self._schedule.preempted
+
+    def save(
+        self,
+        step: int,
+        state: object,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        **options: object,
+    ) -> SaveReport:
+        """Save a step as `save_sharded` does, with its options, and then delete old steps."""
+        keywords = self._keywords("save", save_sharded, options)
+        return saver.save(self._request(step, state, metrics, keywords))
+
+    def save_async(
+        self,
+        step: int,
+        state: object,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        **options: object,
+    ) -> Future[SaveReport]:
         """Like `save`, but in the background, as `save_sharded_async`."""
         keywords = self._keywords("save", save_sharded_async, options)
-        return saver.save_async(self._request(step, state, keywords))
+        return saver.save_async(self._request(step, state, metrics, keywords))
 
     def wait(self) -> None:
         """Wait for the background save, and raise its failure if nobody has seen it."""
@@ -119,11 +159,19 @@ class CheckpointManager:
             )
         return defaults | options | {"storage_options": self._storage_options}
 
-    def _request(self, step: int, state: object, keywords: dict[str, object]) -> SaveRequest:
+    def _request(
+        self, step: int, state: object, metrics: object, keywords: dict[str, object]
+    ) -> SaveRequest:
+        self._schedule.saving(step)
         return SaveRequest(
             self._run.path(step),
             state,
             Keywords.among(keywords),
             check=partial(self.path, step),  # so that a bad step fails on every rank
             after_commit=lambda: self._retention.tidy(int(step)),
+            metrics=metrics,
+            default_base=BaseChoice(self._run.store, self._base) if self._incremental else None,
         )
+
+    def _base(self) -> str | None:
+        return None if (latest := self.latest()) is None else str(latest)

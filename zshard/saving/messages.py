@@ -7,6 +7,7 @@ from typing import NamedTuple
 from zshard.formats.native.writer import Packed
 from zshard.geometry.box import Shape
 from zshard.saving.fingerprint import Fingerprint
+from zshard.spec.chunk import Identity
 from zshard.spec.files import FileEntry
 from zshard.spec.values import Json
 from zshard.storage.commit.protocol import Ticket
@@ -71,6 +72,23 @@ class Assignments(NamedTuple):
     shared_files: tuple[FileWriter, ...] = ()
 
 
+class BaseArray(NamedTuple):
+    """An array that the base stores under the same name, on the same grid and in the same way."""
+
+    number: int  # in the new catalog, as in all the messages below
+    first: int  # these two are from its entry in the base
+    reused: Identity | None
+    has_hash: bool
+
+
+class BasePlan(NamedTuple):
+    """By default there is no base, and the save only records its hashes for the next."""
+
+    name: str = ""
+    save_id: str = ""
+    arrays: tuple[BaseArray, ...] = ()
+
+
 class GlobalPlan(NamedTuple):
     """From rank 0: where to write, how each array is stored, and who writes what."""
 
@@ -81,13 +99,63 @@ class GlobalPlan(NamedTuple):
     compression: str | None
     catalog: Json
     assignments: Assignments
+    base: BasePlan | None = None  # None unless the save is incremental
+
+
+class PartialHash(NamedTuple):
+    """The sum of the hashes of some of an array's chunks."""
+
+    array: int
+    chunks: int
+    total: int
+
+
+class Hashes(NamedTuple):
+    """From each rank of an incremental save: what it would write."""
+
+    parts: list[PartialHash]
+    differing: list[int]  # of the arrays that have no hash in the base, and so were compared
+    damage: str | None  # the first that it met in the base
+
+
+class ToLink(NamedTuple):
+    """From rank 0: what to check in the base, and link to."""
+
+    unchanged: tuple[int, ...] = ()
+    arrays: tuple[int, ...] = ()  # those of them that are worth it
+    in_full: tuple[int, ...] = ()  # those of these whose tiles must be read too
+    packs: tuple[int, ...] = ()
+
+
+class Linked(NamedTuple):
+    """From each rank, if there was anything to link."""
+
+    refused_arrays: list[int]
+    refused_packs: list[int]
+    damage: str | None
+
+
+class Reused(NamedTuple):
+    """From rank 0: what every rank found sound, and linked to."""
+
+    arrays: tuple[int, ...] = ()
+    packs: tuple[int, ...] = ()
+
+
+class Unlinked(NamedTuple):
+    """From each rank and then from rank 0, if other links were made: they are gone."""
 
 
 class Written(NamedTuple):
     """From each rank, once its files are durable: where its chunks are in the packs."""
 
     packs: list[Packed]
+    bytes_written: int = 0
+    bytes_reused: int = 0
 
 
 class Committed(NamedTuple):
     """From rank 0: the checkpoint is in place."""
+
+    bytes_written: int = 0  # by all ranks
+    bytes_reused: int = 0

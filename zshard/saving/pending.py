@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from zshard.browse.checkpoint import Checkpoint, contents_of
 from zshard.coordination.calls import Call
 from zshard.engine.progress import check_progress
 from zshard.engine.scheduler import check_client
@@ -17,19 +19,20 @@ from zshard.saving.capture import capture
 from zshard.saving.handoff import Latch
 from zshard.saving.protocol import Captured
 from zshard.saving.ranks import Ranks
-from zshard.saving.request import SaveRequest
-from zshard.spec.builder import encode_attrs
+from zshard.saving.report import SaveReport
+from zshard.saving.request import BaseChoice, SaveRequest
+from zshard.spec.builder import encode_attrs, encode_metrics
 from zshard.storage.cancellation import Cancellation
 from zshard.storage.locate import locate
 from zshard.tree.selection import Selection
 
 
-class SaveFuture(Future[None]):
+class SaveFuture(Future[SaveReport]):
     """A background save, which remembers whether anyone has looked at its outcome."""
 
     seen = False
 
-    def result(self, timeout: float | None = None) -> None:
+    def result(self, timeout: float | None = None) -> SaveReport:
         self.exception(timeout)
         return super().result(timeout)
 
@@ -41,7 +44,7 @@ class SaveFuture(Future[None]):
 
 class PendingSave:
     def __init__(self, ranks: Ranks, background: bool) -> None:
-        self.ranks, self.background = ranks, background
+        self.ranks, self.background, self.called = ranks, background, time.perf_counter()
         self.thread, self.caller = threading.get_ident(), Caller.here()
         # A background save outlives whatever work its caller is part of.
         self.cancellation = Cancellation(nested=False)
@@ -63,6 +66,7 @@ class PendingSave:
         self.has_published = Latch()  # its future is done, and has called its callbacks
         self.in_background = False  # the caller has been let go
         self.error: BaseException | None = None
+        self.report: SaveReport | None = None
 
     def prepare(self, request: SaveRequest, wait_for_ranks: Callable[[], None]) -> None:
         """Do the part that needs the caller's thread. It holds nothing that must be released."""
@@ -77,6 +81,7 @@ class PendingSave:
             check_progress(given.progress)
             options = Options(given.overwrite, given.compression, given.layout)
             selection, attrs = Selection(given.select), encode_attrs(given.attrs)
+            base, metrics = _base_of(request), encode_metrics(request.metrics)
             files = FileReader([(target, given.storage_options)]).read(given.files)
             tree = capture(request.state, selection, len(self.ranks.members), wait_for_ranks)
             self.captured = Captured(
@@ -85,9 +90,12 @@ class PendingSave:
                 unmatched=selection.unmatched(),
                 options=options,
                 attrs=attrs,
+                metrics=metrics,
                 files=files,
+                base=base,
                 client=given.client,
                 progress=given.progress,
+                before_writing=request.before_writing,
                 after_commit=request.after_commit,
             )
         except Exception as error:
@@ -97,3 +105,12 @@ class PendingSave:
     def raise_if_failed(self) -> None:
         if self.error is not None and not self.in_background:
             raise self.error
+
+
+def _base_of(request: SaveRequest) -> BaseChoice | None:
+    base, options = request.keywords.base, request.keywords.storage_options
+    if base is None:
+        return request.default_base
+    if isinstance(base, Checkpoint):
+        return BaseChoice(contents_of(base, options).store)
+    return BaseChoice(locate(base, options))

@@ -16,6 +16,9 @@ from zshard.saving.local_plan import LocalPlanner
 from zshard.saving.merge import merge
 from zshard.saving.messages import Committed, Fingerprints, GlobalPlan, ToCompare, Written
 from zshard.saving.rank_writer import RankWriter
+from zshard.saving.request import BaseChoice
+from zshard.saving.reuse import Reuse
+from zshard.saving.reuse_plan import ReusePlanner, Scrubbing
 from zshard.spec.builder import ManifestBuilder
 from zshard.spec.files import FileEntry
 from zshard.spec.values import Json
@@ -35,29 +38,34 @@ class Captured(NamedTuple):
     unmatched: Unmatched  # on this rank
     options: Options
     attrs: Json
+    metrics: Json
     files: dict[str, bytes]
+    base: BaseChoice | None
     client: Client | None
     progress: Progress
+    before_writing: Callable[[], None]
     after_commit: Callable[[], None]
 
 
 class Save:
     """One rank's side of one save. Rank 0 also plans and commits, and its options are used."""
 
-    def __init__(self, coordinator: Coordinator, given: Captured) -> None:
-        self.coordinator, self.given = coordinator, given
+    def __init__(self, coordinator: Coordinator, given: Captured, scrubbing: Scrubbing) -> None:
+        self.coordinator, self.given, self._scrubbing = coordinator, given, scrubbing
         self._output: Output | None = None  # on rank 0, until the commit
+        self._reuse_planner: ReusePlanner | None = None
 
-    def run(self) -> None:
+    def run(self) -> Committed:
         try:
             local = LocalPlanner(self.given.tree, self.coordinator.members)
-            self._commit(self._write(self._plan(local), local))
+            committed = self._commit(self._write(self._plan(local), local))
         except BaseException as error:
             stopped = self.coordinator.fail(error)
             if self._output is not None:
                 self._output.abort(writers_stopped=stopped and self.given.client is None)
             raise
         self.coordinator.part()
+        return committed
 
     def _plan(self, local: LocalPlanner) -> GlobalPlan:
         coordinator, plan = self.coordinator, None
@@ -70,14 +78,21 @@ class Save:
                     compression=self.given.options.compression,
                     attrs=self.given.attrs,
                 )
+                manifest.metrics = self.given.metrics
                 assignments = planner.plan(manifest)
+                self.given.before_writing()
                 self._output = Output(
                     self.given.target,
                     manifest,
                     overwrite=self.given.options.overwrite,
                     on_cluster=self.given.client is not None,
                 )
-            plan = global_plan(self._output, assignments)
+                plan = global_plan(self._output, assignments)
+                if self.given.base is not None:
+                    self._reuse_planner = ReusePlanner(
+                        self._output, self.given.base, self._scrubbing
+                    )
+                    plan = plan._replace(base=self._reuse_planner.plan)
         plan = coordinator.broadcast(GlobalPlan, plan)
         if names := plan.assignments.disagreements:
             warn(
@@ -100,21 +115,28 @@ class Save:
             with waiting.reporting_to(self.coordinator.heartbeat):
                 destination = destination_of(plan, self.given.target)
                 put_all(destination.store, self._own_files(plan))
+                if plan.base is not None:
+                    chunks = writer.comparable(on_cluster=self.given.client is not None)
+                    reuse = Reuse(self.coordinator, destination, chunks, plan.base, self.given.base)
+                    advance(writer.take_over(reuse.run(self._reuse_planner)))
                 return writer.write(destination, advance, self.given.client)
 
     def _own_files(self, plan: GlobalPlan) -> dict[str, bytes]:
         rank, writers = self.coordinator.rank, dict(plan.assignments.shared_files)
         return {n: data for n, data in self.given.files.items() if writers.get(n, rank) == rank}
 
-    def _commit(self, written: Written) -> None:
+    def _commit(self, written: Written) -> Committed:
         cancellation.check()  # a caller that has left may have changed the tensors meanwhile
         replies = self.coordinator.gather(written)
         if self._output is not None:
             with self.coordinator.busy():
                 self._output.commit([pack for reply in replies for pack in reply.packs])
                 self._output = None
+                if self._reuse_planner is not None:
+                    self._reuse_planner.committed()
                 self.given.after_commit()
-        self.coordinator.broadcast(Committed, Committed())
+        totals = sum(r.bytes_written for r in replies), sum(r.bytes_reused for r in replies)
+        return self.coordinator.broadcast(Committed, Committed(*totals))
 
 
 def agree(

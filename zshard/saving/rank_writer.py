@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from zshard.engine.array import Array
 from zshard.engine.planner import ArraySource
@@ -31,6 +31,16 @@ if TYPE_CHECKING:
 
 _LEAST_PACK_BYTES = 32 << 20
 _PACKS_ON_A_CLUSTER = 8
+# A later save copies a pack in one request, which must end in time and which S3 limits to 5 GB.
+_LARGEST_COPIED_PACK = 1 << 30
+
+
+class TakenOver(NamedTuple):
+    """What an incremental save has from its base. Arrays go by their numbers."""
+
+    unchanged: tuple[int, ...]
+    reused: tuple[int, ...]  # those of them that need no writing
+    packs: list[Packed]  # where this rank's chunks of those are
 
 
 @lru_cache(maxsize=64)
@@ -55,8 +65,13 @@ class RankWriter:
         self._streamed: list[ChunkWrite] = []  # read from another checkpoint, a window at a time
         self._dask_arrays: list[tuple[ArrayEntry, dask.array.Array]] = []
 
-        entries = Catalog.from_json(plan.catalog, plan.save_id).entries
-        for entry, writers in zip(entries, plan.assignments.arrays, strict=True):
+        self._is_incremental = plan.base is not None
+        self._unchanged: set[str] = set()  # by folder
+        self._reused_packs: list[Packed] = []
+        self._bytes_reused = 0
+
+        self._entries = Catalog.from_json(plan.catalog, plan.save_id).entries
+        for entry, writers in zip(self._entries, plan.assignments.arrays, strict=True):
             if isinstance(shards := find(writers.node_id), LocalShards):
                 self._add(entry, shards, partial(self._is_writer, shards, writers))
 
@@ -114,34 +129,62 @@ class RankWriter:
 
         return trees.map_leaves(replaced, node)
 
+    def comparable(self, *, on_cluster: bool) -> dict[int, list[ChunkWrite]]:
+        """The chunks that this process itself can hash, by the numbers of their arrays."""
+        numbers = {entry.folder: number for number, entry in enumerate(self._entries)}
+        chunks: dict[int, list[ChunkWrite]] = {}
+        for chunk in self._in_memory + ([] if on_cluster else self._streamed):
+            if not chunk.entry.scope:
+                chunks.setdefault(numbers[chunk.entry.folder], []).append(chunk)
+        return chunks
+
+    def take_over(self, taken: TakenOver) -> int:
+        """Leave out the reused arrays. Returns how many of this rank's bytes they have."""
+        before, reused = self.nbytes, {self._entries[number].folder for number in taken.reused}
+        for chunks in (self._in_memory, self._streamed):
+            chunks[:] = [chunk for chunk in chunks if chunk.entry.folder not in reused]
+        self._unchanged = {self._entries[number].folder for number in taken.unchanged}
+        self._reused_packs, self._bytes_reused = taken.packs, before - self.nbytes
+        return self._bytes_reused
+
     def write(
         self, destination: Destination, advance: Advance, client: Client | None = None
     ) -> Written:
         """With a client, its workers write the tensors that are not in this rank's memory."""
         if client is None:
-            packs = _write(destination, self._in_memory + self._streamed, advance, None)
+            packs = self._write(destination, self._in_memory + self._streamed, advance, None)
         else:
-            packs = _write(destination, self._in_memory, advance, None)
-            packs += _write(destination._replace(may_repeat=True), self._streamed, advance, client)
+            packs = self._write(destination, self._in_memory, advance, None)
+            repeatable = destination._replace(may_repeat=True)
+            packs += self._write(repeatable, self._streamed, advance, client)
         if self._dask_arrays:
             packs += write_dask_arrays(self._dask_arrays, destination, advance, client)
         written = [pack for job in packs for pack in job]
         if self._document.values:
             write_rank_documents(destination, [self._document], written)
-        return Written(written)
+        return Written(written + self._reused_packs, self.nbytes, self._bytes_reused)
 
-
-def _write(
-    destination: Destination, chunks: list[ChunkWrite], advance: Advance, client: Client | None
-) -> list[list[Packed]]:
-    store = destination.store
-    task_bytes = store.task_bytes
-    weight = sum(chunk.nbytes + ITEM_BYTES for chunk in chunks)
-    if destination.packed:
-        packs = store.streams if client is None else _PACKS_ON_A_CLUSTER
-        task_bytes = max(weight // packs + 1, _LEAST_PACK_BYTES)
-    elif store.is_folder and client is None:
-        # Each task needs the GIL at its start and end, so each thread gets just one.
-        task_bytes = max(weight // store.write_threads + 1, task_bytes)
-    jobs = write_work(destination, chunks, task_bytes)
-    return run("write", jobs, threads=store.write_threads, client=client, advance=advance)
+    def _write(
+        self,
+        destination: Destination,
+        chunks: list[ChunkWrite],
+        advance: Advance,
+        client: Client | None,
+    ) -> list[list[Packed]]:
+        store, groups = destination.store, [chunks]
+        task_bytes = store.task_bytes
+        weight = sum(chunk.nbytes + ITEM_BYTES for chunk in chunks)
+        if destination.packed:
+            packs = store.streams if client is None else _PACKS_ON_A_CLUSTER
+            task_bytes = max(weight // packs + 1, _LEAST_PACK_BYTES)
+            if self._is_incremental and not store.is_folder:
+                task_bytes = min(task_bytes, _LARGEST_COPIED_PACK)
+            if self._unchanged:  # they get packs of their own, which the next save can link to
+                groups = [[], []]
+                for chunk in chunks:
+                    groups[chunk.entry.folder in self._unchanged].append(chunk)
+        elif store.is_folder and client is None:
+            # Each task needs the GIL at its start and end, so each thread gets just one.
+            task_bytes = max(weight // store.write_threads + 1, task_bytes)
+        jobs = [job for group in groups for job in write_work(destination, group, task_bytes)]
+        return run("write", jobs, threads=store.write_threads, client=client, advance=advance)

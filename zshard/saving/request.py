@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from zshard.browse.checkpoint import Source
 from zshard.engine.progress import Progress
 from zshard.storage.locate import Location, StorageOptions
+from zshard.storage.store import Store
 from zshard.tree.selection import Select
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ class Keywords(NamedTuple):
     """The keyword arguments of `save_sharded`, which the manager takes too. Not yet checked."""
 
     overwrite: bool
+    base: Source | None
     attrs: object
     files: object
     select: Select
@@ -35,6 +38,16 @@ class Keywords(NamedTuple):
         return Keywords(*(arguments[name] for name in Keywords._fields))
 
 
+class BaseChoice(NamedTuple):
+    """Where an incremental save finds its base. Rank 0 chooses, once earlier saves have ended."""
+
+    folder: Store
+    choose: Callable[[], str | None] = str  # a name in the folder, "" for itself, or None for none
+
+    def store(self, name: str) -> Store:
+        return self.folder.child(name) if name else self.folder
+
+
 def _nothing() -> None:
     """The default hook."""
 
@@ -44,4 +57,8 @@ class SaveRequest(NamedTuple):
     state: object
     keywords: Keywords
     check: Callable[[], object] = _nothing  # runs first; if it raises, every rank raises
-    after_commit: Callable[[], None] = _nothing  # runs on rank 0, while the others wait
+    # These two run on rank 0, while the others wait.
+    before_writing: Callable[[], None] = _nothing
+    after_commit: Callable[[], None] = _nothing
+    metrics: object = None
+    default_base: BaseChoice | None = None  # if the keywords give none

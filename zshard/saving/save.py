@@ -7,8 +7,10 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from zshard.browse.checkpoint import Source
 from zshard.engine.progress import Progress
 from zshard.formats.given_files import Files
+from zshard.saving.report import SaveReport
 from zshard.saving.request import Keywords, SaveRequest
 from zshard.saving.saver import saver
 from zshard.storage.locate import Location, StorageOptions
@@ -25,6 +27,7 @@ def save_sharded(
     state: object,
     *,
     overwrite: bool = False,
+    base: Source | None = None,
     attrs: Mapping[str, Any] | None = None,
     files: Files = (),
     select: Select = None,
@@ -36,7 +39,7 @@ def save_sharded(
     client: Client | None = None,
     storage_options: StorageOptions = None,
     progress: Progress = None,
-) -> None:
+) -> SaveReport:
     """Save a state. Every rank of the process group must call it, with the same path.
 
     When it returns, the path durably holds the whole checkpoint. If it raises, it raises on every
@@ -47,6 +50,8 @@ def save_sharded(
         state: A module, or dicts, lists and tuples of tensors, arrays, modules, optimizers,
             generators, objects with `state_dict`, and plain values.
         overwrite: Atomically replace a checkpoint that is already there.
+        base: An earlier checkpoint. A tensor that has not changed since then is not written, but
+            linked to. The new checkpoint does not need the base afterwards.
         attrs: Plain values to keep with the checkpoint, shown by `open(path).attrs`.
         files: Files to commit with it, such as `config.json`: a dict from names to bytes, text or
             a `pathlib.Path`; or paths, folders and globs. Any rank may give some, and ranks that
@@ -61,7 +66,7 @@ def save_sharded(
         storage_options: Settings and credentials for an object store.
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
-    saver.save(SaveRequest(path, state, Keywords.among(locals())))
+    return saver.save(SaveRequest(path, state, Keywords.among(locals())))
 
 
 def save_sharded_async(
@@ -69,6 +74,7 @@ def save_sharded_async(
     state: object,
     *,
     overwrite: bool = False,
+    base: Source | None = None,
     attrs: Mapping[str, Any] | None = None,
     files: Files = (),
     select: Select = None,
@@ -80,11 +86,11 @@ def save_sharded_async(
     client: Client | None = None,
     storage_options: StorageOptions = None,
     progress: Progress = False,
-) -> Future[None]:
+) -> Future[SaveReport]:
     """Like `save_sharded`, but return as soon as the state is copied to host memory.
 
-    The state and the files may be changed at once. The future is done when the checkpoint has
-    committed, and Python waits for it before exiting. A process runs one save at a time, so a
+    The state and the files may be changed at once. The future gives the report once the checkpoint
+    has committed, and Python waits for it before exiting. A process runs one save at a time, so a
     second call first waits for this one, and raises its failure if nobody has taken that from the
     future. The ranks' first save, and their first after a failure, also waits until every rank
     has called.

@@ -11,6 +11,7 @@ import atexit
 import logging
 import os
 import threading
+import time
 from collections import deque
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -24,7 +25,9 @@ from zshard.saving.handoff import start_thread
 from zshard.saving.pending import PendingSave
 from zshard.saving.protocol import Save
 from zshard.saving.ranks import Ranks
+from zshard.saving.report import SaveReport
 from zshard.saving.request import SaveRequest
+from zshard.saving.reuse_plan import Scrubbing
 from zshard.saving.snapshot import Snapshot
 from zshard.storage import cancellation
 
@@ -45,13 +48,15 @@ class Saver:
         self._queue: deque[PendingSave] = deque()  # the first is running, or is about to
         self._working = threading.Lock()  # its holder also owns the snapshot
         self._rendezvous: dict[tuple[tuple[int, ...], int], Rendezvous] = {}
+        self._scrubbing = Scrubbing()
         self._last_in_background: PendingSave | None = None
 
-    def save(self, request: SaveRequest) -> None:
-        self._call(request, background=False)
+    def save(self, request: SaveRequest) -> SaveReport:
+        # Logged on this thread, which a signal may have interrupted while it held logging's lock.
+        return _logged_report(self._call(request, background=False))
 
-    def save_async(self, request: SaveRequest) -> Future[None]:
-        future = self._call(request, background=True)
+    def save_async(self, request: SaveRequest) -> Future[SaveReport]:
+        future = self._call(request, background=True).future
         if not threading.main_thread().is_alive():  # Python is exiting, and may not wait again
             self.settle()
         return future
@@ -73,7 +78,7 @@ class Saver:
         if last := self._last_in_background:
             last.has_published.wait(_CALLBACK_SECONDS)
 
-    def _call(self, request: SaveRequest, background: bool) -> Future[None]:
+    def _call(self, request: SaveRequest, background: bool) -> PendingSave:
         _refuse_to_wait_for_itself()
         given = request.keywords
         save = PendingSave(Ranks.of(given.group, given.collective, given.timeout), background)
@@ -89,7 +94,7 @@ class Saver:
                 save.has_ended.wait()
             raise
         save.raise_if_failed()
-        return save.future
+        return save
 
     def _wait_for_ranks(self, save: PendingSave) -> None:
         """For a capture that runs collectives, which would hang on a rank that is absent."""
@@ -158,7 +163,10 @@ class Saver:
         except BaseException as error:
             coordinator.fail(error)
             raise
-        Save(coordinator, save.captured).run()
+        released = time.perf_counter() - save.called
+        written, reused = Save(coordinator, save.captured, self._scrubbing).run()
+        seconds = time.perf_counter() - save.called
+        save.report = SaveReport(written, reused, seconds, released if save.background else seconds)
 
     def _take_failure(self) -> Exception | None:
         """The last background save's failure, if the next save should raise it."""
@@ -191,10 +199,17 @@ def _unseen_failure(save: PendingSave) -> BaseException | None:
     return save.error
 
 
+def _logged_report(save: PendingSave) -> SaveReport:
+    assert save.report is not None
+    if save.ranks.rank == 0:
+        _log.info("saved %r: %s", save.call.url, save.report)
+    return save.report
+
+
 def _publish(save: PendingSave) -> None:
     try:
         if save.error is None:
-            save.future.set_result(None)
+            save.future.set_result(_logged_report(save))
         else:
             _log.error("the background save to %r failed: %s", save.call.url, save.error)
             save.future.set_exception(save.error)

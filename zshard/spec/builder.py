@@ -6,9 +6,11 @@ share one stored array.
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Generic, TypeVar
 
 from zshard.errors import UnsupportedValueError
@@ -28,6 +30,23 @@ def encode_attrs(attrs: object) -> Json:
     if attrs is not None and not isinstance(attrs, Mapping):
         raise UnsupportedValueError(f"attrs= takes a dict, not a {type(attrs).__name__}")
     return values.encode(dict(attrs or {}), ("attrs",))
+
+
+def encode_metrics(metrics: object) -> Json:
+    """A value is any one real number, also in a tensor. None if there are no metrics."""
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise UnsupportedValueError(f"metrics= takes a dict, not a {type(metrics).__name__}")
+    numbers = {}
+    for name, given in (metrics or {}).items():
+        is_one = hasattr(given, "item") and math.prod(getattr(given, "shape", ())) == 1
+        value = given.item() if is_one else given
+        if not isinstance(name, str) or not isinstance(value, Real):
+            raise UnsupportedValueError(
+                f"metrics= takes a real number for each name, such as {{'loss': 1.9}}, but "
+                f"{name!r} is a {type(given).__name__}"
+            )
+        numbers[str.__str__(name)] = float(value)
+    return values.encode(numbers) if numbers else None
 
 
 def fits_inline(text: str) -> bool:
@@ -89,6 +108,8 @@ class ManifestBuilder(CatalogBuilder[K]):
         self.save_id, self.packed = secrets.token_hex(16), packed
         self.tree: object = None
         self.files: list[FileEntry] = []
+        self.metrics: Json = None
+        self.hashes: list[str | None] = []
         self._world_size, self._attrs, self._text_keys = world_size, attrs, text_keys
         self._sidecars = 0
         self._inlined: dict[int, Encoded] = {}
@@ -141,4 +162,6 @@ class ManifestBuilder(CatalogBuilder[K]):
             tree=values.encode(tree),
             text_keys=self._text_keys,
             files=tuple(self.files),
+            metrics=self.metrics,
+            hashes=tuple(self.hashes),
         )

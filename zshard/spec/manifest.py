@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from zshard.errors import CorruptCheckpointError, UnsupportedValueError, ZshardError
+from zshard.geometry.box import Shape, flat_index
 from zshard.geometry.grid import Grid
 from zshard.spec import files, keys, limits
 from zshard.spec.array_spec import GROUP_METADATA, ArraySpec, count_uneven_edges
-from zshard.spec.chunk import crc32c
+from zshard.spec.chunk import Identity, crc32c
 from zshard.spec.dtypes import DType
 from zshard.spec.files import FileEntry
 from zshard.spec.limits import is_within
@@ -22,8 +24,9 @@ from zshard.spec.tiling import choose_spec
 from zshard.spec.values import Json, canonical, decode
 from zshard.tree.trees import Path, name_of
 
-VERSION = 1
+VERSION = 2  # the newest; a document is written in the oldest that can express it
 Framework = Literal["torch", "numpy"]
+_128_BITS = re.compile("[0-9a-f]{32}")
 
 
 class ArrayEntry(NamedTuple):
@@ -34,6 +37,15 @@ class ArrayEntry(NamedTuple):
     framework: Framework
     scope: int
     first: int
+    reused: Identity | None = None  # that of its first chunk, if an earlier save wrote them
+
+    def number(self, position: Shape) -> int:
+        return self.first + flat_index(position, self.spec.grid.counts)
+
+    def identity(self, position: Shape, save_id: str) -> Identity:
+        """What a chunk's footer says, in a checkpoint with this save id."""
+        save_id, scope, first = self.reused or (save_id, self.scope, self.first)
+        return Identity(save_id, scope, first + flat_index(position, self.spec.grid.counts))
 
 
 class Catalog:
@@ -64,6 +76,14 @@ class Catalog:
     @property
     def folders(self) -> list[str]:
         return [entry.folder for entry in self.entries]
+
+    def reusing(self, identities: Mapping[int, Identity]) -> Catalog:
+        """A copy, in which the arrays with these numbers keep the chunks of earlier saves."""
+        changed = copy(self)
+        changed.entries = list(self.entries)
+        for number, identity in identities.items():
+            changed.entries[number] = self.entries[number]._replace(reused=identity)
+        return changed
 
     def to_json(self) -> Json:
         specs = dict.fromkeys(entry.spec for entry in self.entries)
@@ -110,8 +130,21 @@ class Manifest(NamedTuple):
     tree: Json
     text_keys: bool
     files: tuple[FileEntry, ...] = ()
+    metrics: Json = None
+    hashes: tuple[str | None, ...] = ()  # of each array's elements, or of none
 
     def encode(self) -> bytes:
+        reused = [
+            [number, entry.reused.save_id, entry.reused.number]
+            for number, entry in enumerate(self.catalog.entries)
+            if entry.reused
+        ]
+        optional = {
+            "files": files.to_json(self.files),
+            "metrics": self.metrics,
+            "hashes": list(self.hashes),
+            "reused": reused,
+        }
         return encode_document(
             {
                 "save_id": self.save_id,
@@ -120,9 +153,10 @@ class Manifest(NamedTuple):
                 "text_keys": self.text_keys,
                 "attrs": self.attrs,
                 "tree": self.tree,
-                **({"files": files.to_json(self.files)} if self.files else {}),
+                **{name: value for name, value in optional.items() if value},
                 **self.catalog.to_json(),
-            }
+            },
+            version=2 if reused else 1,  # release 1 would take another save's chunks for damage
         )
 
     @staticmethod
@@ -130,7 +164,7 @@ class Manifest(NamedTuple):
         with parsing(where):
             body = decode_document(data, where)
             save_id, world_size = body["save_id"], body["world_size"]
-            if not re.fullmatch("[0-9a-f]{32}", save_id):
+            if not _128_BITS.fullmatch(save_id):
                 raise ValueError("its save id is invalid")
             if not is_within(world_size, 1, limits.WORLD_SIZE):
                 raise ValueError(
@@ -139,10 +173,37 @@ class Manifest(NamedTuple):
             if type(decode(body["attrs"])) is not dict:
                 raise ValueError("its attrs are not a dict")
             catalog = Catalog.from_json(body, save_id)
+            if body["version"] >= 2:
+                catalog = catalog.reusing(_reused(body["reused"], catalog))
             packed = {"plain": False, "packed": True}[body["layout"]]
             attrs, tree, text_keys = body["attrs"], body["tree"], body["text_keys"] is True
             listed = files.from_json(body.get("files", {}))
-            return Manifest(save_id, world_size, packed, attrs, catalog, tree, text_keys, listed)
+            extras = listed, _metrics(body.get("metrics")), _hashes(body.get("hashes", []), catalog)
+            return Manifest(save_id, world_size, packed, attrs, catalog, tree, text_keys, *extras)
+
+
+def _reused(rows: Json, catalog: Catalog) -> dict[int, Identity]:
+    for number, save_id, first in rows:
+        is_listed = is_within(number, 0, len(catalog.entries) - 1)
+        if not (is_listed and _128_BITS.fullmatch(save_id) and is_within(first, 0, 1 << 53)):
+            raise ValueError("its list of reused arrays is invalid")
+    return {number: Identity(save_id, 0, first) for number, save_id, first in rows}
+
+
+def _metrics(document: Json) -> Json:
+    metrics = {} if document is None else decode(document)
+    if type(metrics) is not dict or any(
+        (type(name), type(value)) != (str, float) for name, value in metrics.items()
+    ):
+        raise ValueError("its metrics are not a dict from names to floats")
+    return document
+
+
+def _hashes(listed: Json, catalog: Catalog) -> tuple[str | None, ...]:
+    is_valid = all(each is None or _128_BITS.fullmatch(each) for each in listed)
+    if not is_valid or len(listed) not in (0, len(catalog.entries)):
+        raise ValueError("its hashes are invalid")
+    return tuple(listed)
 
 
 class RankDocument(NamedTuple):
@@ -164,9 +225,9 @@ class RankDocument(NamedTuple):
             return RankDocument(catalog, body["values"], bytes.fromhex(body["table"]))
 
 
-def encode_document(body: dict[str, Json]) -> bytes:
+def encode_document(body: dict[str, Json], version: int = 1) -> bytes:
     # Each field is encoded once, for both the checksum and the file.
-    fields = _each_encoded({"version": VERSION, **body})
+    fields = _each_encoded({"version": version, **body})
     fields["checksum"] = canonical(_checksum(_joined(fields)))
     attributes = _joined({"zshard": _joined(fields)})
     data = _joined(_each_encoded(GROUP_METADATA) | {"attributes": attributes}).encode()
@@ -205,7 +266,9 @@ def decode_document(data: bytes, where: str) -> dict[str, Json]:
             f"{where} has format version {body['version']}, and this zshard reads up to "
             f"version {VERSION}; upgrade zshard"
         )
-    if body.pop("checksum") != _checksum(canonical(body)) or body["version"] != VERSION:
+    if body.pop("checksum") != _checksum(canonical(body)) or not is_within(
+        body["version"], 1, VERSION
+    ):
         raise ValueError("it fails its checksum")
     return body
 

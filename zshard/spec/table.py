@@ -3,10 +3,13 @@
 import struct
 from typing import NamedTuple
 
+import numpy as np
+
 from zshard.spec.chunk import CHECKSUM, seal, unseal
 
 _ENTRY = struct.Struct("<QQQ")
 ENTRY_BYTES = _ENTRY.size + CHECKSUM.size
+ROW = np.dtype([("pack", "<u8"), ("offset", "<u8"), ("size", "<u8"), ("checksum", "<u4")])
 
 
 class PackEntry(NamedTuple):

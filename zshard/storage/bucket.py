@@ -38,6 +38,10 @@ class Bucket:
         if answered:  # so that a worker whose first request meets an outage waits it out
             self.history.answered = True
 
+    def is_same(self, other: Bucket) -> bool:
+        """With other options, a bucket of the same name may be on another server."""
+        return (self.url, self._options) == (other.url, other._options)
+
     @property
     def _settings(self) -> Settings:
         return Settings(self.url, self._options)

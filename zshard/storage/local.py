@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from zshard.storage import posix
 from zshard.storage.commit.by_rename import ByRename
 from zshard.storage.failures import failing_as, failure
-from zshard.storage.store import TEMPORARY, Blob, Producer, Range, Store, Write, folders_of
+from zshard.storage.store import (
+    TEMPORARY,
+    Blob,
+    FileStatus,
+    Link,
+    Producer,
+    Range,
+    Store,
+    Write,
+    folders_of,
+)
 
 _OPEN_FILES = 32
 _WRITEBACK_BYTES = 4 << 20
@@ -55,12 +66,9 @@ class LocalStore(Store):
 
     @contextmanager
     def batch(self, *, may_repeat: bool = False) -> Iterator[Write]:
-        batch = _Batch(self.url, may_repeat)
-        try:
+        with closing(_Batch(self.url, may_repeat)) as batch:
             yield batch.write
             batch.finish()
-        finally:
-            batch.discard()
 
     def create(self, key: str, data: bytes) -> None:
         path, temporary = self._path(key), _temporary(key)
@@ -93,6 +101,29 @@ class LocalStore(Store):
             else:
                 yield from (f"{folder}/{key}" for key in LocalStore(self._path(folder)).files())
 
+    def statuses(self) -> Iterator[FileStatus]:
+        for key in self.files():
+            with failing_as("list", self._path(key)):
+                try:
+                    status = os.stat(self._path(key))
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                        raise
+                    continue  # it has just been deleted, or is a link to nothing
+            yield FileStatus(key, status.st_size, status.st_mtime, (status.st_dev, status.st_ino))
+
+    def can_link(self, source: Store) -> bool:
+        try:
+            return source.is_folder and os.stat(source.url).st_dev == os.stat(self.url).st_dev
+        except OSError:
+            return False
+
+    def link(self, source: Store, links: Sequence[Link]) -> list[bool]:
+        with closing(_Batch(self.url, may_repeat=False)) as batch:
+            linked = [batch.link(f"{source.url}/{old}", new) for old, new in links]
+            batch.finish()
+        return linked
+
     def entries(self) -> tuple[list[str], list[str]]:
         with failing_as("list", self.url):
             try:
@@ -120,6 +151,29 @@ class LocalStore(Store):
 def _temporary(key: str) -> str:
     """A name that `TEMPORARY` matches."""
     return f"{key}.tmp-{secrets.token_hex(6)}"
+
+
+def _open_new(path: str) -> int:
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        # A crashed save may have left a hard link here, to a file of another checkpoint.
+        try:
+            os.unlink(path)
+        except OSError:  # some mounts delete nothing, and have no links either
+            if os.path.exists(path) and os.stat(path).st_nlink > 1:
+                raise
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+
+
+def _hard_link(old: str, new: str) -> None:
+    if os.path.islink(old):  # a link to that link could lead nowhere from the new folder
+        old = os.path.realpath(old)
+    try:
+        os.link(old, new)
+    except FileExistsError:  # a crashed save left it
+        os.unlink(new)
+        os.link(old, new)
 
 
 def _move_by_copying(old: str, new: str) -> None:
@@ -191,13 +245,8 @@ class _Batch:
         by_rename = self._may_repeat and self._root not in _without_renames
         path = _temporary(final) if by_rename else final
         with failing_as("write", final):
-            # Never make the root folder: if it is gone, the save was abandoned and must fail.
-            for folder in folders_of(key):
-                if folder not in self._folders:
-                    with suppress(FileExistsError):
-                        os.mkdir(f"{self._root}/{folder}")
-                    self._folders.add(folder)
-            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+            self._make_folders(key)
+            fd = _open_new(path)
             self._unsynced.append((fd, path, final))
             written = sent = 0
             for piece in produce():
@@ -209,6 +258,28 @@ class _Batch:
                 if (whole := written - written % _WRITEBACK_BYTES) > sent:
                     posix.start_writeback(fd, sent := whole)
             posix.start_writeback(fd)
+
+    def link(self, old: str, key: str) -> bool:
+        if len(self._unsynced) >= _OPEN_FILES:
+            self._sync_files()
+        new = f"{self._root}/{key}"
+        with failing_as("write", new):
+            self._make_folders(key)
+            try:
+                _hard_link(old, new)
+            except OSError:
+                return False
+            # Whoever put the old file there may not have synced it.
+            self._unsynced.append((os.open(new, os.O_RDONLY | os.O_NONBLOCK), new, new))
+        return True
+
+    def _make_folders(self, key: str) -> None:
+        # Never make the root folder: if it is gone, the save was abandoned and must fail.
+        for folder in folders_of(key):
+            if folder not in self._folders:
+                with suppress(FileExistsError):
+                    os.mkdir(f"{self._root}/{folder}")
+                self._folders.add(folder)
 
     def _sync_files(self) -> None:
         while self._unsynced:
@@ -227,7 +298,7 @@ class _Batch:
             with failing_as("sync", path := f"{self._root}/{folder}"):
                 posix.sync_folder(path)
 
-    def discard(self) -> None:
+    def close(self) -> None:
         for fd, _, _ in self._unsynced:
             with suppress(OSError):
                 os.close(fd)

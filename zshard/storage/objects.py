@@ -15,7 +15,7 @@ from zshard.storage.clients import Client
 from zshard.storage.commit.in_place import InPlace
 from zshard.storage.faults import fault_of, is_absence
 from zshard.storage.read_ahead import ReadAhead
-from zshard.storage.store import Blob, Producer, Range, Store, Write, read_bytes
+from zshard.storage.store import Blob, FileStatus, Link, Producer, Range, Store, Write, read_bytes
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -38,6 +38,7 @@ class ObjectStore(Store):
     def __init__(self, bucket: Bucket, prefix: str) -> None:
         self._bucket, self._prefix = bucket, prefix
         self.url = f"{bucket.url}/{prefix}".rstrip("/")
+        self._is_azure = self.url.startswith(("az", "abfs"))
         bucket.connect()
 
     @property
@@ -123,11 +124,37 @@ class ObjectStore(Store):
             raise
 
     def files(self) -> Iterator[str]:
+        return (status.key for status in self.statuses())
+
+    def statuses(self) -> Iterator[FileStatus]:
         listed = self._call(
             "list", "", lambda at, path: obstore.list(at, path or None).collect(), several=True
         )
-        keys = (meta["path"][len(self._prefix) :].lstrip("/") for meta in listed)
-        return (key for key in keys if key)  # some tools mark a folder with an empty object
+        return (
+            FileStatus(key, meta["size"], meta["last_modified"].timestamp(), self.where(key))
+            for meta in listed
+            # Some tools mark a folder with an empty object.
+            if (key := meta["path"][len(self._prefix) :].lstrip("/"))
+        )
+
+    def can_link(self, source: Store) -> bool:
+        return isinstance(source, ObjectStore) and source._bucket.is_same(self._bucket)
+
+    def link(self, source: Store, links: Sequence[Link]) -> list[bool]:
+        assert isinstance(source, ObjectStore)
+        return [
+            self._call("copy to", new, partial(self._copy, source._path(old))) for old, new in links
+        ]
+
+    def _copy(self, old: str, client: Client, new: str) -> bool:
+        try:
+            obstore.copy(client, old, new)
+            # Azure may answer before it has finished, and the new object is empty until then.
+            return not self._is_azure or _head(client, new)["size"] == _head(client, old)["size"]
+        except (exceptions.BaseError, FileNotFoundError) as error:
+            if fault_of(error).passing:
+                raise
+            return False
 
     def entries(self) -> tuple[list[str], list[str]]:
         listed = self._call(
@@ -185,7 +212,7 @@ class _Object:
         return f"{meta['size']} {meta['e_tag']}"
 
     def tail(self, length: int) -> bytes:
-        if self._store.url.startswith(("az", "abfs")):  # Azure has no suffix ranges
+        if self._store._is_azure:  # Azure has no suffix ranges
             size = self.size()
             return read_bytes(self, max(size - length, 0), min(length, size))
         return self._store._call("read", self._key, partial(_suffix, length))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from itertools import accumulate
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from zshard.errors import CorruptCheckpointError
 from zshard.storage.commit.protocol import CommitProtocol
@@ -22,6 +22,18 @@ TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{12}\Z")
 # store that retries calls it again from the start.
 Producer = Callable[[], Iterable[bytes | memoryview]]
 Range = tuple[int, int]  # an offset and a length
+
+
+class FileStatus(NamedTuple):
+    key: str
+    size: int
+    modified: float  # in seconds, by the store's own clock
+    inode: Hashable  # equal only for two names of one file
+
+
+class Link(NamedTuple):
+    old: str  # a key of the source
+    new: str
 
 
 class Blob(Protocol):
@@ -95,6 +107,21 @@ class Store(ABC):
     @abstractmethod
     def files(self) -> Iterator[str]:
         """Every key below this store."""
+
+    @abstractmethod
+    def statuses(self) -> Iterator[FileStatus]:
+        """Like `files`, with what a listing says of each."""
+
+    @abstractmethod
+    def can_link(self, source: Store) -> bool:
+        """Whether `link` is worth trying: both are on one file system, or in one bucket."""
+
+    @abstractmethod
+    def link(self, source: Store, links: Sequence[Link]) -> list[bool]:
+        """Durably give objects a key here too, by hard links or server-side copies.
+
+        No bytes pass through this process. It says of each whether the store would do it.
+        """
 
     @abstractmethod
     def entries(self) -> tuple[list[str], list[str]]:

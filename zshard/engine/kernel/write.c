@@ -86,7 +86,8 @@ static int begin_file(struct writer *w, const char *path) {
   int status = end_file(w);
   if (!status && w->unsynced_count == UNSYNCED_FILES) status = sync_files(w);
   if (status) return status;
-  if ((w->fd = open_file(w->path = path, O_WRONLY | O_CREAT | O_TRUNC)) < 0) return errno;
+  // A file that is already there may be a hard link to one of another checkpoint.
+  if ((w->fd = open_file(w->path = path, O_WRONLY | O_CREAT | O_EXCL)) < 0) return errno;
   w->unsynced[w->unsynced_count].path = path;
   w->unsynced[w->unsynced_count++].fd = w->fd;
   w->written = w->is_direct = 0;

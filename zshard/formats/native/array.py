@@ -12,10 +12,11 @@ from zshard.engine.executor.chunks import OpenChunk, blaming
 from zshard.engine.executor.reads import check_against
 from zshard.engine.read_patterns import tiled_pattern
 from zshard.engine.records import Extent, Footer, Read
+from zshard.engine.scheduler import Advance, ignore
 from zshard.engine.scratch import WINDOW
 from zshard.geometry.box import Box, Shape, flat_index
 from zshard.spec import chunk, keys
-from zshard.spec.chunk import Damage, Identity
+from zshard.spec.chunk import Damage
 from zshard.spec.manifest import ArrayEntry
 from zshard.spec.table import ENTRY_BYTES, PackEntry
 from zshard.storage.store import Store, read_bytes
@@ -46,8 +47,7 @@ forget_tables = _table_page.cache_clear
 
 def footer_of(entry: ArrayEntry, position: Shape, save_id: str, packed: bool) -> Footer:
     """The same for the chunk's writer and its readers."""
-    spec = entry.spec
-    identity = Identity(save_id, entry.scope, entry.first + flat_index(position, spec.grid.counts))
+    spec, identity = entry.spec, entry.identity(position, save_id)
     if spec.tile is not None or packed:
         return Footer(chunk.tiling_of(spec, position), identity)
     # Zarr allows no spare bytes in a chunk that has no tiles.
@@ -79,11 +79,11 @@ class StoredArray(Array):
         footer = footer_of(self.entry, position, self.origin.save_id, self.origin.packed)
         if not self.origin.packed:
             return Extent(self.store, keys.chunk_key(self.entry.folder, position)), footer
-        pack, offset, size = self._pack_entry(footer.identity.number)
+        pack, offset, size = self.pack_entry(position)
         return Extent(self.store, keys.pack_key(self.origin.save_id, pack), offset, size), footer
 
-    def _pack_entry(self, number: int) -> PackEntry:
-        table, at = self.origin.own_table, number * ENTRY_BYTES
+    def pack_entry(self, position: Shape) -> PackEntry:
+        table, at = self.origin.own_table, self.entry.number(position) * ENTRY_BYTES
         with blaming(self.name, self.store, keys.table_key(self.origin.save_id)):
             if table is None:
                 page, at = divmod(at, _TABLE_PAGE)
@@ -105,7 +105,17 @@ class StoredArray(Array):
         data = Cost.of(tiled_pattern(tiling, box, self.store.step_bytes) for box in boxes)
         return Cost(data.nbytes + tiling.tail_bytes, data.requests + 1)
 
-    def verify(self, position: Shape) -> None:
+    def check_footer(self, position: Shape) -> None:
+        """That the chunk is there, ends as it should, and is this one. No tile is read."""
+        extent, footer = self.locate(position)
+        with ExitStack() as stack:
+            opened = OpenChunk(self.name, extent, stack)
+            with opened.blame:
+                opened.read_tail(footer)
+                if footer.key is not None:  # its footer is apart, and says nothing of its end
+                    read_bytes(opened.blob, footer.tiling.tile_bytes, chunk.CHECKSUM.size)
+
+    def verify(self, position: Shape, advance: Advance = ignore) -> None:
         """Also check what only other Zarr readers use: padding, and tiles' sizes and checksums."""
         extent, footer = self.locate(position)
         tiling, stored = footer.tiling, Box.whole(footer.tiling.stored)
@@ -116,6 +126,7 @@ class StoredArray(Array):
             tail = opened.read_tail(footer)
             for box in boxes:
                 check_against(self.resolve(position, box), opened, tail)
+                advance(0)
             tiles = [flat_index(tile, tiling.counts) for tile in stored.points()]
             sealed = tiling.tile_bytes + chunk.CHECKSUM.size
             if not self.entry.spec.compression and any(tail.sizes[n] != sealed for n in tiles):

@@ -50,6 +50,7 @@ def open_stored(store: Store, root: bytes) -> Contents:
         refresh=partial(_refresh, store, documents, crc32c(root)),
         save_id=manifest.save_id,
         files=SideFiles(store, manifest.files),
+        metrics=values.decode(manifest.metrics) or {},
     )
 
 

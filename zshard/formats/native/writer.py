@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from zshard.engine.buffers import Source
@@ -14,7 +15,7 @@ from zshard.engine.records import ObjectWrite, Write
 from zshard.engine.scheduler import Advance
 from zshard.engine.write_patterns import write_pattern
 from zshard.formats.native.array import footer_of
-from zshard.geometry.box import Box, Shape
+from zshard.geometry.box import Box, Shape, flat_index
 from zshard.spec import keys
 from zshard.spec.array_spec import ArraySpec
 from zshard.spec.chunk import crc32c
@@ -36,9 +37,24 @@ class ChunkWrite(NamedTuple):
     source: Source
 
     @property
+    def box(self) -> Box:
+        return _box_of(self.entry.spec, self.position)
+
+    @property
     def nbytes(self) -> int:
-        spec = self.entry.spec
-        return _box_of(spec, self.position).volume * spec.dtype.itemsize
+        return self.box.volume * self.entry.spec.dtype.itemsize
+
+    def files(self) -> list[str]:
+        """The keys that hold it in the plain layout."""
+        key = keys.chunk_key(self.entry.folder, self.position)
+        return [key, key + keys.FOOTER_SUFFIX] if self.entry.spec.tile is None else [key]
+
+    def metadata(self) -> dict[str, bytes]:
+        """One of an array's writers also describes it. Which one varies, to spread the work."""
+        folder, spec = self.entry.folder, self.entry.spec
+        if flat_index(self.position, spec.grid.counts) != crc32c(folder.encode()) % spec.grid.size:
+            return {}
+        return {f"{folder}/{keys.METADATA}": spec.zarr_metadata}
 
 
 class Packed(NamedTuple):
@@ -48,6 +64,17 @@ class Packed(NamedTuple):
     scope: int
     numbers: list[int]
     entries: bytes
+
+
+def packed(chunks: Iterable[tuple[int, int, PackEntry]]) -> list[Packed]:
+    """From each chunk's scope, number and place."""
+    groups: dict[tuple[int, int], dict[int, bytes]] = defaultdict(dict)
+    for scope, number, entry in chunks:
+        groups[entry.pack, scope][number] = entry.encode()
+    return [
+        Packed(pack, scope, list(entries), b"".join(entries.values()))
+        for (pack, scope), entries in groups.items()
+    ]
 
 
 class Destination(NamedTuple):
@@ -66,31 +93,23 @@ class Destination(NamedTuple):
     def _resolve(self, chunk: ChunkWrite) -> Write:
         spec = chunk.entry.spec
         footer = footer_of(chunk.entry, chunk.position, self.save_id, self.packed)
-        box = _box_of(spec, chunk.position)
+        box = chunk.box
         pattern = write_pattern(footer.tiling, box.size, spec.compression)
         return Write(chunk.source, box.offset, pattern, footer)
 
     def _objects(self, chunk: ChunkWrite) -> Iterator[ObjectWrite]:
-        record, folder, spec = self._resolve(chunk), chunk.entry.folder, chunk.entry.spec
-        yield ObjectWrite(keys.chunk_key(folder, chunk.position), [record], chunk.nbytes)
-        # One of an array's writers also describes it. Which one varies, to spread the work.
-        number = record.footer.identity.number - chunk.entry.first
-        if number == crc32c(folder.encode()) % spec.grid.size:
-            metadata = spec.zarr_metadata
-            yield ObjectWrite(f"{folder}/{keys.METADATA}", [metadata], len(metadata))
+        key = keys.chunk_key(chunk.entry.folder, chunk.position)
+        yield ObjectWrite(key, [self._resolve(chunk)], chunk.nbytes)
+        for key, metadata in chunk.metadata().items():
+            yield ObjectWrite(key, [metadata], len(metadata))
 
     def _write_pack(self, chunks: list[ChunkWrite], advance: Advance) -> list[Packed]:
         # A random name, so that a repeated task never writes over the pack that gets used.
         pack, records = secrets.randbits(64), list(map(self._resolve, chunks))
         key, nbytes = keys.pack_key(self.save_id, pack), sum(chunk.nbytes for chunk in chunks)
         (sizes,) = run_writes(self.store, [ObjectWrite(key, [*records], nbytes)], advance)
-        by_scope: dict[int, dict[int, bytes]] = defaultdict(dict)
-        offset = 0
-        for record, size in zip(records, sizes, strict=True):
-            identity = record.footer.identity
-            by_scope[identity.scope][identity.number] = PackEntry(pack, offset, size).encode()
-            offset += size
-        return [
-            Packed(pack, scope, list(entries), b"".join(entries.values()))
-            for scope, entries in by_scope.items()
-        ]
+        offsets = accumulate(sizes, initial=0)
+        return packed(
+            (chunk.entry.scope, chunk.entry.number(chunk.position), PackEntry(pack, offset, size))
+            for chunk, size, offset in zip(chunks, sizes, offsets, strict=False)
+        )

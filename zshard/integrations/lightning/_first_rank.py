@@ -14,12 +14,13 @@ from contextlib import suppress
 from zshard.coordination.key_value_store import KeyValueStore
 from zshard.errors import RankTimeoutError
 from zshard.handlers.process_group import process_place, store_of
+from zshard.saving.report import SaveReport
 
 _KEY, _IDLE = "saving", "no"
 _PATIENCE_SECONDS = 1800  # that of a barrier in Lightning
 
 
-def announce(save: Future[None]) -> None:
+def announce(save: Future[SaveReport]) -> None:
     """Call it before the barrier that Lightning puts after each save."""
     if _is_first_rank():
         token = secrets.token_hex(8)
