@@ -50,7 +50,7 @@ def test_the_state_may_change_as_soon_as_the_call_returns(path):
         assert isinstance(future, concurrent.futures.Future)
         assert not future.done()
         assert not path.exists()
-    assert future.result() is None
+    assert future.result().bytes_written == 18_000_004
     ones = torch.ones(3000, 1000)
     expected = {"w": ones, "tied": ones, "t": ones.T[::2], "own": torch.ones(1), "history": [1]}
     assert_same(zshard.load_sharded(path), expected)

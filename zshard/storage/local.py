@@ -153,16 +153,14 @@ def _temporary(key: str) -> str:
     return f"{key}.tmp-{secrets.token_hex(6)}"
 
 
-def _open_new(path: str) -> int:
+def _open_to_write(path: str) -> int:
     try:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     except FileExistsError:
         # A crashed save may have left a hard link here, to a file of another checkpoint.
-        try:
-            os.unlink(path)
-        except OSError:  # some mounts delete nothing, and have no links either
-            if os.path.exists(path) and os.stat(path).st_nlink > 1:
-                raise
+        with suppress(FileNotFoundError):
+            if os.path.isfile(path) and os.stat(path).st_nlink > 1:
+                os.unlink(path)
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
 
 
@@ -246,7 +244,7 @@ class _Batch:
         path = _temporary(final) if by_rename else final
         with failing_as("write", final):
             self._make_folders(key)
-            fd = _open_new(path)
+            fd = _open_to_write(path)
             self._unsynced.append((fd, path, final))
             written = sent = 0
             for piece in produce():

@@ -78,7 +78,7 @@ def read_files(reads: Sequence[FileRead], advance: Advance) -> int:
 def write_files(
     store: Store, objects: Sequence[ObjectWrite], advance: Advance
 ) -> list[list[int]] | None:
-    """Like `run_writes`. None unless it is all uncompressed host memory, and all files are new."""
+    """Like `run_writes`. None, with nothing done, unless it is all uncompressed host memory."""
     if not (compiled.is_built and store.is_folder):
         return None
     batch: list[tuple[bytes | None, NDArray | bytes, bytes | None, bytes, bytes | None]] = []
@@ -102,8 +102,6 @@ def write_files(
     paths = tuple(_path(store, folder) for folder in folders)
     buffer = scratch("write", WINDOW)[:WINDOW]
     code, culprit = compiled.kernel.write_files(paths, tuple(batch), buffer, advance)
-    if code == errno.EEXIST:
-        return None
     if code:
         raise _failure("write", culprit, code)
     return sizes

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum {
@@ -82,12 +83,20 @@ static int end_file(struct writer *w) {
   return status;
 }
 
+// A crashed save may have left a hard link here, to a file of another checkpoint.
+static int open_to_write(const char *path) {
+  int fd = open_file(path, O_WRONLY | O_CREAT | O_EXCL);
+  if (fd >= 0 || errno != EEXIST) return fd;
+  struct stat old;
+  if (!stat(path, &old) && S_ISREG(old.st_mode) && old.st_nlink > 1 && unlink(path)) return -1;
+  return open_file(path, O_WRONLY | O_CREAT | O_TRUNC);
+}
+
 static int begin_file(struct writer *w, const char *path) {
   int status = end_file(w);
   if (!status && w->unsynced_count == UNSYNCED_FILES) status = sync_files(w);
   if (status) return status;
-  // A file that is already there may be a hard link to one of another checkpoint.
-  if ((w->fd = open_file(w->path = path, O_WRONLY | O_CREAT | O_EXCL)) < 0) return errno;
+  if ((w->fd = open_to_write(w->path = path)) < 0) return errno;
   w->unsynced[w->unsynced_count].path = path;
   w->unsynced[w->unsynced_count++].fd = w->fd;
   w->written = w->is_direct = 0;
