@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from zshard.errors import CorruptCheckpointError
-from zshard.spec import keys, limits
-from zshard.spec.manifest import is_bare_zarr
+from zshard.spec import keys, limits, values
+from zshard.spec.manifest import Manifest, is_bare_zarr
 from zshard.storage.commit.ownership import LEASE
 from zshard.storage.local import LocalStore
 from zshard.storage.store import Store
@@ -71,8 +71,21 @@ class RunFolder:
                 found.with_lease.add(int(name))
         return found
 
+    def metrics(self, step: Step) -> dict[str, float]:
+        """Raises if the manifest is damaged, or of a newer format."""
+        where = self.store.where(f"{step.number}/{keys.METADATA}")
+        return values.decode(Manifest.decode(step.root, where).metrics) or {}
+
+    def all_committed(self) -> Iterator[Step]:
+        return self._above(-1, self.numbers(), list)
+
     def steps(self) -> list[int]:
-        return [step.number for step in self._above(-1, self.numbers(), list)]
+        return [step.number for step in self.all_committed()]
+
+    def before(self, step: int) -> Step | None:
+        """The highest committed step below this one."""
+        numbers = [n for n in reversed(self.numbers()) if n < step]
+        return next(filter(None, map(self.committed, self._worth_a_look(numbers))), None)
 
     def latest(self) -> Step | None:
         numbers = self.numbers()

@@ -13,8 +13,11 @@ from zshard.geometry.sharding import is_count
 from zshard.loading.load import Keywords as LoadKeywords
 from zshard.loading.load import load_sharded
 from zshard.loading.peers import Peers, peers_in
+from zshard.runs.best import best_step
+from zshard.runs.damage import Damage
 from zshard.runs.folder import RunFolder
 from zshard.runs.latest import load_agreed, load_latest
+from zshard.runs.policy import Policy
 from zshard.runs.retention import Retention
 from zshard.runs.schedule import Schedule
 from zshard.saving.report import SaveReport
@@ -33,7 +36,11 @@ class CheckpointManager:
     Args:
         path: The run's folder, or a URL.
         keep_last: How many steps to keep, up to the one just saved. By default, all.
-        keep_every: With `keep_last`, also keep every step that is a multiple of this.
+        keep_every: With `keep_last` or `keep_best`, also keep the multiples of this.
+        keep_best: Also keep this many steps with the best `metric`. Without `keep_last`, only
+            the step just saved stays beside them.
+        metric: The name in a save's `metrics` that ranks steps, for `keep_best` and `best`.
+        mode: `"min"` if a lower `metric` is better, or `"max"`.
         incremental: Give each save the latest step as its `base`.
         every: For `due`: the steps that are multiples of this.
         every_seconds: For `due`: a step once this long has passed since the last save.
@@ -47,31 +54,33 @@ class CheckpointManager:
         *,
         keep_last: int | None = None,
         keep_every: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: str = "min",
         incremental: bool = False,
         every: int | None = None,
         every_seconds: float | timedelta | None = None,
         signals: Iterable[int] = (),
         storage_options: StorageOptions = None,
     ) -> None:
-        for name, value in (("keep_last", keep_last), ("keep_every", keep_every)):
-            if value is not None and not is_count(value, 1):
-                raise UnsupportedValueError(f"{name}= takes a whole number from 1, not {value!r}")
-        if keep_every is not None and keep_last is None:
-            raise UnsupportedValueError(
-                "keep_every= needs keep_last=, since without it every step is kept"
-            )
+        self._policy = Policy(keep_last, keep_every, keep_best, metric, mode)
         if incremental not in (True, False):
             raise UnsupportedValueError(f"incremental= takes True or False, not {incremental!r}")
         self._incremental = incremental
         self._run = RunFolder(locate(path, storage_options))
         self._storage_options = storage_options
-        self._keep_last, self._keep_every = keep_last, keep_every
-        self._retention = Retention(self._run, keep_last, keep_every)
+        self._damage = Damage(self._run)
+        self._retention = Retention(self._run, self._policy, self._damage)
         # Last, so that a manager which is refused has installed no signal handler.
         self._schedule = Schedule(self._run.store.url, every, every_seconds, signals)
 
     def __repr__(self) -> str:
-        keep = f"keep_last={self._keep_last}, keep_every={self._keep_every}"
+        policy = self._policy
+        keep = f"keep_last={policy.keep_last}, keep_every={policy.keep_every}"
+        if policy.metric is not None:
+            keep += (
+                f", keep_best={policy.keep_best}, metric={policy.metric!r}, mode={policy.mode!r}"
+            )
         return f"CheckpointManager({self._run.store.where()}, {keep})"
 
     def path(self, step: int) -> str:
@@ -88,6 +97,12 @@ class CheckpointManager:
         """The highest committed step, or None."""
         step = self._run.latest()
         return None if step is None else step.number
+
+    def best(self) -> int | None:
+        """The committed step with the best `metric`, or None. NaN is never best."""
+        if self._policy.metric is None:
+            raise UnsupportedValueError("best() needs a manager with metric=, to rank steps by")
+        return best_step(self._run, self._policy, self._damage)
 
     def due(self, step: int) -> bool:
         """Whether to save this step. Every rank asks at every step, and all get the same answer."""

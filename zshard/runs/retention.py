@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 
-from zshard.errors import ZshardError, listing, warn
+from zshard.errors import MismatchError, ZshardError, listing, warn
 from zshard.formats.native.ownership import CHECKPOINT
+from zshard.runs.best import Ranking
+from zshard.runs.damage import Damage
 from zshard.runs.folder import RunFolder
-from zshard.spec.manifest import Manifest
+from zshard.runs.policy import Metrics, Policy
 from zshard.storage.commit.janitor import Janitor
 
 
@@ -29,8 +31,10 @@ class _Found(Enum):
 
 
 class Retention:
-    def __init__(self, run: RunFolder, keep_last: int | None, keep_every: int | None) -> None:
-        self._run, self._keep_last, self._keep_every = run, keep_last, keep_every
+    def __init__(self, run: RunFolder, policy: Policy, damage: Damage) -> None:
+        self._run, self._policy, self._damage = run, policy, damage
+        self._ranking = Ranking(policy, damage)
+        self._doubts: set[str] = set()  # about the metric's name, which have been warned of
         self._janitor = Janitor(CHECKPOINT)
         self._found: dict[int, _Found] = {}
         self._fresh: set[int] = set()  # the folders that this tidying has looked into
@@ -47,12 +51,30 @@ class Retention:
             self._found[saved] = _Found.STEP
             self._look_again()
             self._warn_of_later_steps(saved, [n for n in numbers if n > saved])
-            if self._keep_last is not None:
-                self._delete_old_steps(saved, numbers, self._keep_last - 1)
+            if self._policy.keep_best:
+                self._ranking.forget(saved)
+                self._warn_of_missing_metric(saved)
+            for step in self._expired(saved, self._run.few):
+                self._delete(step)
         with self._only_warning(failed):
             self._run.store.commits.sweep()
         for message in self._warnings:  # last, since a filter can turn a warning into an error
             warn(message)
+
+    def prune(self, steps: list[int], *, dry_run: bool) -> tuple[list[int], list[str]]:
+        """Apply the policy to these committed steps. Returns those deleted, and the warnings."""
+        self._found = dict.fromkeys(steps, _Found.STEP)
+        if (newest := next(filter(self._opens, reversed(steps)), None)) is None:
+            return [], self._warnings
+        if self._policy.keep_best:
+            metrics = {step: self._metrics(step) or {} for step in steps}
+            if not any(self._policy.metric in each for each in metrics.values()):
+                reason = self._policy.doubt(metrics) or "its steps have no metrics"
+                raise MismatchError(f"nothing in {self._run.store.where()} is pruned: {reason}")
+        deleted = [
+            step for step in self._expired(newest, len(steps)) if dry_run or self._delete(step)
+        ]
+        return sorted(deleted), list(dict.fromkeys(self._warnings))
 
     def _look(self, number: int) -> None:
         """Note what a folder holds, and clean it if a crash left that."""
@@ -96,48 +118,69 @@ class Retention:
         return [n for n in numbers if self._found[n] is _Found.STEP]
 
     def _warn_of_later_steps(self, saved: int, numbers: list[int]) -> None:
-        if later := self._steps_among(numbers):
+        # A run that fell back has been told of the damaged ones, and replaces them as it goes.
+        later = self._steps_among(numbers)
+        if not all(map(self._damage.is_known, later)):
             self._warnings.append(
                 f"saved step {saved}, but later steps exist: {listing(later)}. They are kept, "
                 f"and latest() gives {later[-1]}; delete them if the run was rolled back"
             )
 
-    def _delete_old_steps(self, saved: int, numbers: list[int], wanted: int) -> None:
-        earlier = [n for n in reversed(numbers) if n < saved]
-        ordinary = [n for n in earlier[wanted:] if not self._keep_every or n % self._keep_every]
+    def _warn_of_missing_metric(self, saved: int) -> None:
+        """Once for each set of names, since a run may well save more often than it validates."""
+        metrics = self._metrics(saved) or {}
+        if (doubt := self._policy.doubt({saved: metrics})) and doubt not in self._doubts:
+            self._doubts.add(doubt)
+            self._warnings.append(
+                f"step {saved} cannot be among the best, since {doubt}. Until some step has it, "
+                "those with other metrics are kept"
+            )
+
+    def _expired(self, saved: int, few: int) -> list[int]:
+        """The steps to delete, newest first. Later steps than `saved` neither go nor compete."""
+        if self._policy.newest is None:
+            return []
+        numbers, wanted = list(self._found), self._policy.newest - 1
+        earlier = sorted((n for n in numbers if n < saved), reverse=True)
+        ordinary = [n for n in earlier[wanted:] if not self._policy.is_milestone(n)]
         if not (candidates := self._steps_among(ordinary)):
-            return
-        oldest_kept = self._oldest_kept(saved, earlier, wanted)
+            return []
+        oldest_kept = self._oldest_kept(saved, earlier, wanted, few)
         expired = {n for n in candidates if n < oldest_kept}
+        if expired and self._policy.keep_best:
+            others = [n for n in (saved, *earlier) if self._found[n] is _Found.STEP]
+            expired -= self._ranking.spared(expired, others, self._metrics, few)
         holders = [n for n in numbers if n not in expired and self._found[n] is not _Found.NOTHING]
         while expired and holders:  # a step that holds a kept step's data is kept too
             needed = expired & self._run.linked_from(holders.pop())
             expired -= needed
             holders += needed
-        for step in sorted(expired, reverse=True):
-            self._delete(step)
+        # What a link leads to is another step, or is not this run's to delete.
+        return sorted((n for n in expired if not self._run.is_link(n)), reverse=True)
 
-    def _oldest_kept(self, saved: int, earlier: list[int], wanted: int) -> int:
+    def _oldest_kept(self, saved: int, earlier: list[int], wanted: int, few: int) -> int:
         """The last of the `wanted` newest steps among `earlier`, or 0 if there are too few."""
         kept = [saved]
         while (missing := wanted + 1 - len(kept)) and earlier:
             for step in self._steps_among(earlier[:missing]):
-                if len(kept) > self._run.few or self._opens(step):
+                if not self._damage.is_known(step) and (len(kept) > few or self._opens(step)):
                     kept.append(step)
             earlier = earlier[missing:]
         return 0 if missing else kept[-1]
 
     def _opens(self, number: int) -> bool:
         """A step with a damaged manifest must not take the place of a sound one."""
-        with self._only_warning(f"step {number} does not count among those to keep"):
-            if step := self._run.committed(number):
-                return bool(Manifest.decode(step.root, self._run.store.where(str(number))))
-            self._found[number] = _Found.UNKNOWN
-        return False
+        return self._metrics(number, "does not count among those to keep") is not None
 
-    def _delete(self, step: int) -> None:
-        if self._run.is_link(step):
-            return  # what it leads to is another step, or is not this run's to delete
+    def _metrics(self, number: int, otherwise: str = "may be among the best") -> Metrics | None:
+        """None if the step has gone, or with a warning if its manifest cannot be read."""
+        with self._only_warning(f"step {number} {otherwise}"):
+            if step := self._run.committed(number):
+                return self._run.metrics(step)
+            self._found[number] = _Found.UNKNOWN
+        return None
+
+    def _delete(self, step: int) -> bool:
         self._found[step] = _Found.UNKNOWN
         with self._only_warning(f"could not delete step {step}"):
             if left := self._run.child(step).commits.delete(CHECKPOINT):
@@ -145,6 +188,8 @@ class Retention:
                     f"deleted step {step}, but left files that zshard did not write: "
                     f"{listing(left)}"
                 )
+            return True
+        return False
 
     @contextmanager
     def _only_warning(self, what: str) -> Iterator[None]:
