@@ -26,6 +26,8 @@ from zshard.errors import (
 from zshard.geometry.sharded import Sharded
 from zshard.geometry.sharding import Fused, Sharding
 from zshard.handlers.markers import Merged, PerRank, Trainable
+from zshard.jobs.copy import copy
+from zshard.jobs.delete import delete
 from zshard.jobs.diff import Difference, DiffReport, diff
 from zshard.jobs.export import export
 from zshard.jobs.reshard import reshard
@@ -63,6 +65,8 @@ __all__ = [
     "ZshardError",
     "ZshardWarning",
     "concatenate",
+    "copy",
+    "delete",
     "diff",
     "export",
     "load_sharded",

@@ -91,6 +91,24 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
         return sum(array.nbytes for array in set(self._arrays.values()))
 
     @cached_property
+    def stored_bytes(self) -> int:
+        """What its own files take at `path`, those that it shares with other checkpoints included.
+
+        In another format, that is its file, or all in its folder but hidden ones such as git's.
+        """
+        return self._contents.stored_bytes()
+
+    @property
+    def layout(self) -> str | None:
+        """`"plain"` or `"packed"`, as stored at `path`. None in another format."""
+        return self._contents.layout
+
+    @property
+    def compression(self) -> str | None:
+        """`"lz4"`, `"zstd"` or None, as stored at `path`. None in another format."""
+        return self._contents.compression
+
+    @cached_property
     def attrs(self) -> dict[Any, Any]:
         """What the save was given as `attrs`."""
         return dict(revive(self._contents.attrs))
@@ -166,6 +184,8 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
         ]
         if self.files:
             facts.append(("files", listing(self.files, 5)))
+        if metrics := self._contents.metrics:
+            facts.append(("metrics", _format_metrics(metrics)))
         values = [(f"attrs[{key!r}]", value) for key, value in self._contents.attrs.items()]
         values += sorted(self._values().items(), key=lambda pair: pair[0].count("/"))
         shown = [
@@ -177,6 +197,12 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
         return Display(
             self.path, facts, ["name", "tensors", "shape", "dtype", "chunks", "size"], rows
         )
+
+
+def _format_metrics(metrics: dict[str, float]) -> str:
+    shown = [f"{name!r}: {value:.6g}" for name, value in metrics.items()][:_FACTS_SHOWN]
+    rest = len(metrics) - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
 
 
 Source: TypeAlias = Location | Checkpoint

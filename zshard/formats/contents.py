@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from zshard.engine.views import ShardedTree
-from zshard.errors import UnknownNameError, listing, warn
+from zshard.errors import CheckpointNotFoundError, UnknownNameError, listing, warn
 from zshard.formats.rank_union import Union, union_of
+from zshard.storage.commit.protocol import Owns
 from zshard.storage.store import Store
 from zshard.tree import trees
 from zshard.tree.selection import Selection
 from zshard.tree.trees import Indivisible, Path, Tree
+
+# DCP's and Zarr 2's. Other hidden files, such as git's, are no part of a checkpoint.
+_HIDDEN_METADATA = (".metadata", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,6 +102,10 @@ class _ChangedFiles(Mapping[str, bytes]):
         return f"<files {self._names}>"
 
 
+def _all_but_hidden() -> Owns:
+    return lambda key: "/." not in f"/{key}" or key.endswith(_HIDDEN_METADATA)
+
+
 @dataclass(frozen=True)
 class Contents:
     store: Store
@@ -112,6 +121,20 @@ class Contents:
     files: Mapping[str, bytes] = field(default_factory=dict)
     is_derived: bool = False  # its tree is not the one that is stored
     metrics: dict[str, float] = field(default_factory=dict)
+    own_files: Callable[[], Owns] = _all_but_hidden
+    # Like `save_id`, these are known only in zshard's own format.
+    layout: str | None = None
+    compression: str | None = None
+
+    def stored_bytes(self) -> int:
+        owns = self.own_files()
+        if sizes := [status.size for status in self.store.statuses() if owns(status.key)]:
+            return sum(sizes)
+        folder, name = self.store.split()
+        if not name or not folder.has(name):
+            raise CheckpointNotFoundError(f"{self.store.where()} was deleted after it was opened")
+        with closing(folder.open(name)) as blob:
+            return blob.size()
 
     def derived(self, tree: Tree) -> Contents:
         return replace(self, tree=tree, metadata=dict, is_derived=True)

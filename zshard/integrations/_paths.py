@@ -7,6 +7,7 @@ import os
 import shutil
 
 from zshard.errors import CheckpointExistsError, UnsupportedValueError
+from zshard.formats.native.deleting import delete_checkpoint
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.spec import keys
 from zshard.spec.manifest import is_bare_zarr
@@ -35,10 +36,12 @@ def remove(path: str) -> None:
             os.remove(path)
             return
         store = locate(path)
-        try:
-            store.commits.delete(CHECKPOINT)  # first, so that a crash leaves no half that opens
-        except CheckpointExistsError:
-            store.delete([keys.METADATA])  # it is damaged
+        store.commits.recover(CHECKPOINT)
+        if is_committed(path):  # or else a crashed save's lease would be waited for
+            try:
+                delete_checkpoint(store)  # first, so that a crash leaves no half that opens
+            except (CheckpointExistsError, UnsupportedValueError):
+                store.delete([keys.METADATA])  # zshard cannot tell which files are its own
         if not isinstance(store, LocalStore):
             store.delete(list(store.files()))
             folder, name = store.split()

@@ -33,6 +33,7 @@ from zshard.spec.builder import (
     RankDocumentBuilder,
     SidecarNode,
     encode_attrs,
+    encode_metrics,
     fits_inline,
 )
 from zshard.spec.dtypes import DType
@@ -99,6 +100,7 @@ def reshard(
         attrs=encode_attrs(contents.attrs),
         text_keys=contents.text_keys,
     )
+    manifest.metrics = encode_metrics(contents.metrics)
     copy = _Copy(manifest, stored, sharding, rules.apply(Roles(contents.tree, stored, None)))
     chunks = copy.chunks()
     total = sum(chunk.nbytes for chunk in chunks)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from zshard.errors import CheckpointExistsError, CorruptCheckpointError, UnsupportedValueError
+from zshard.formats.native.recognising import recognise
 from zshard.spec import keys
 from zshard.spec.hierarchy import zarr_metadata
 from zshard.spec.manifest import Manifest, is_bare_zarr
@@ -19,6 +20,10 @@ def _owner(root: bytes, where: str) -> Owns | None:
             f"zshard cannot tell which files beside {where} are its own, so it will not replace "
             f"or delete them; remove the folder yourself, or choose another path. ({error})"
         ) from None
+    return files_of(manifest)
+
+
+def files_of(manifest: Manifest) -> Owns:
     private = keys.private_folder(manifest.save_id) + "/"
     described = {} if manifest.packed else zarr_metadata(manifest.catalog)
     files = {file.name for file in manifest.files}
@@ -33,4 +38,4 @@ def _owner(root: bytes, where: str) -> Owns | None:
     return owns
 
 
-CHECKPOINT = Kind(keys.METADATA, _owner)
+CHECKPOINT = Kind(keys.METADATA, _owner, recognise=recognise)

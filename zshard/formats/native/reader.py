@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from zshard.engine.executor.chunks import blaming
 from zshard.formats.contents import Contents, LargeValue, RankValues
 from zshard.formats.native.array import Origin, StoredArray, forget_tables
+from zshard.formats.native.ownership import files_of
 from zshard.formats.side_files import SideFiles
 from zshard.spec import keys, limits, values
 from zshard.spec.chunk import crc32c
@@ -39,9 +40,11 @@ def open_stored(store: Store, root: bytes) -> Contents:
 
     with parsing(where):
         tree = _decode(manifest.tree, origin, manifest.catalog, large=large, per_rank=per_rank)
+    layout = "packed" if manifest.packed else "plain"
+    compressions = (entry.spec.compression for entry in manifest.catalog.entries)
     return Contents(
         store,
-        f"zshard, {'packed' if manifest.packed else 'plain'}",
+        f"zshard, {layout}",
         tree,
         values.decode(manifest.attrs),
         manifest.world_size,
@@ -51,6 +54,9 @@ def open_stored(store: Store, root: bytes) -> Contents:
         save_id=manifest.save_id,
         files=SideFiles(store, manifest.files),
         metrics=values.decode(manifest.metrics) or {},
+        layout=layout,
+        compression=next(filter(None, compressions), None),
+        own_files=partial(files_of, manifest),
     )
 
 

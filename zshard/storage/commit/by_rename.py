@@ -15,18 +15,25 @@ from zshard.storage.commit.in_place import InPlace, LeasedCommit, delete_in_plac
 from zshard.storage.commit.keeping import is_kept, keep
 from zshard.storage.commit.ownership import (
     already_exists,
+    busy,
     cannot_overwrite,
     foreign_files,
+    has_bookkeeping,
+    holds_unfinished,
+    inventory_for,
     owner_of,
+    read_inventory,
     refuse_foreign_files,
 )
 from zshard.storage.commit.protocol import Commit, Kind, Owns, Ticket
 from zshard.storage.commit.workspace import (
     Workspace,
     backup_of,
+    has_workspace,
     original_name,
     staging_folder,
     sweep,
+    sweep_abandoned,
     workspace_beside,
 )
 from zshard.storage.failures import failing_as
@@ -43,10 +50,30 @@ class ByRename:
     def __init__(self, target: Store, store_at: Callable[[str], Store]) -> None:
         self._target, self._store_at = target, store_at
 
-    def begin(self, kind: Kind, overwrite: bool, draft: bytes) -> Commit[Store]:
+    def begin(self, kind: Kind, overwrite: bool, draft: bytes, job: str = "") -> Commit[Store]:
+        posix.forget_misses(self._target.url)
+        _recover(self._target, kind, job)
+        attempt = self._begin(kind, overwrite, draft, job)
+        if job:
+            try:
+                self._sweep_for_job()
+            except BaseException:
+                attempt.suspend()
+                raise
+        return attempt
+
+    def _sweep_for_job(self) -> None:
+        """The new attempt has taken what it can use of earlier ones."""
+        parent = os.path.dirname(self._target.url)
+        with failing_as("clean up beside", self._target.url), suppress(PermissionError):
+            sweep(parent, self._target.url)
+            sweep_abandoned(parent)
+
+    def recover(self, kind: Kind) -> None:
+        _recover(self._target, kind)
+
+    def _begin(self, kind: Kind, overwrite: bool, draft: bytes, job: str) -> Commit[Store]:
         target = self._target
-        posix.forget_misses(target.url)
-        _recover(target, kind)
         if os.path.isfile(target.url):
             raise CheckpointExistsError(f"{target.where()} is a file; choose a path for a folder")
         renamable = not os.path.exists(target.url) or _can_rename(target.url)
@@ -59,15 +86,15 @@ class ByRename:
             if not kind.keeps_foreign_files:
                 refuse_foreign_files(target, kind, owns)
         if owns is not None or not os.path.exists(target.url):
-            if staged := self._stage(kind, overwrite):
+            if staged := self._stage(kind, overwrite, job):
                 return staged
             if owns is not None:
                 raise cannot_overwrite(target)
         with failing_as("save to", target.url):
             posix.make_folders(target.url)
-        return LeasedCommit(target, kind, draft)
+        return LeasedCommit(target, kind, draft, job)
 
-    def _stage(self, kind: Kind, overwrite: bool) -> StagedCommit | None:
+    def _stage(self, kind: Kind, overwrite: bool, job: str) -> StagedCommit | None:
         """None where the file system cannot rename folders, as on many FUSE mounts."""
         parent = os.path.dirname(self._target.url)
         with failing_as("save to", self._target.url):
@@ -76,9 +103,11 @@ class ByRename:
                 workspace = Workspace(self._target.url)
             try:
                 if workspace.can_rename:
+                    if job:
+                        workspace.resume(job)
                     return StagedCommit(self._target, self._store_at, workspace, kind, overwrite)
             except BaseException:
-                workspace.remove()
+                workspace.leave()
                 raise
         workspace.remove()
         return None
@@ -103,21 +132,29 @@ class ByRename:
         # The path comes again last, since the backup is deleted once the new output is there.
         return [self._target, self._store_at(backup_of(self._target.url)), self._target]
 
-    def delete(self, kind: Kind) -> list[str]:
+    def delete(self, kind: Kind) -> list[str] | None:
         target = self._target
+        posix.forget_misses(target.url)
+        was_begun = has_workspace(target.url)
         _recover(target, kind)
-        owns = owner_of(target, kind)
-        if owns is None:
-            return []
-        movable = _can_rename(target.url) and not any(foreign_files(target, kind, owns))
-        if not (movable and self._discard(kind, owns)):
+        inventory = inventory_for(target, kind)
+        if inventory is None and not holds_unfinished(target, kind):
+            if has_workspace(target.url):
+                raise busy(target)
+            return [] if was_begun and not any(target.files()) else None
+        owns = None if inventory is None else read_inventory(kind, inventory, target.where())
+        # With no root, only the lease can show whether a writer in place is still alive.
+        is_settled = target.has(kind.root) or not has_bookkeeping(target)
+        if not (owns and is_settled and self._discard(kind, owns)):
             delete_in_place(target, kind)
             self.remove_if_empty()
         return list(foreign_files(target, kind, None))
 
     def _discard(self, kind: Kind, owns: Owns) -> bool:
-        """Delete the folder, which leaves its path at once. False if it cannot be renamed."""
+        """Delete the folder, which leaves its path at once. False if it has to stay there."""
         path = self._target.url
+        if not _can_rename(path) or any(foreign_files(self._target, kind, owns)):
+            return False
         with failing_as("delete", path), workspace_beside(path) as workspace:
             if not workspace.can_rename:
                 return False
@@ -145,8 +182,8 @@ class ByRename:
             sweep(self._target.url)
 
 
-def _recover(target: Store, kind: Kind) -> None:
-    """Undo what crashed saves to this path left behind."""
+def _recover(target: Store, kind: Kind, job: str = "") -> None:
+    """Undo what crashed saves to this path left behind, except what this job can resume."""
     path, parent = target.url, os.path.dirname(target.url)
     if not os.path.isdir(parent):
         return
@@ -155,7 +192,7 @@ def _recover(target: Store, kind: Kind) -> None:
             with workspace_beside(path) as workspace, posix.folder_lock(parent):
                 _settle_backup(target, kind, workspace)
         with suppress(PermissionError):
-            sweep(parent, path)
+            sweep(parent, path, spare=job)
 
 
 def _settle_backup(target: Store, kind: Kind, workspace: Workspace) -> None:
@@ -205,7 +242,8 @@ class StagedCommit:
         self._workspace = workspace
         self.ticket = Ticket(self._workspace.token)
         self.store = store_at(staging_folder(target.url, self.ticket.token))
-        os.mkdir(self.store.url)
+        with suppress(FileExistsError):  # an earlier attempt's
+            os.mkdir(self.store.url)
 
     def commit(self, root: bytes) -> None:
         self.store.put(self._kind.root, root)
@@ -246,6 +284,7 @@ class StagedCommit:
         owns = owner_of(self._target, self._kind) if self._overwrite else None
         if owns is None:
             raise already_exists(self._target) from None
+        self._workspace.forget_job()  # other files than the job's are about to come into it
         if self._kind.keeps_foreign_files:
             keep(self._target, self.store, list(foreign_files(self._target, self._kind, owns)))
         else:
@@ -263,6 +302,9 @@ class StagedCommit:
                 os.rename(old, path)
                 raise
         _rescue_latecomers(self._store_at(old), self._target, self._kind, owns)
+
+    def suspend(self, *, writers_stopped: bool = True) -> None:
+        self._workspace.leave()
 
     def abort(self, *, writers_stopped: bool = True) -> None:
         self._workspace.remove()

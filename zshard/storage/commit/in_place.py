@@ -5,16 +5,22 @@ The writer holds a lease while it writes at the final path, and creates the root
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from zshard.errors import CheckpointExistsError, StorageError, ZshardError
 from zshard.storage import posix, waiting
 from zshard.storage.cancellation import Cancelled
-from zshard.storage.commit.lease import Lease, LeaseState, is_issued_for, require_deletion
+from zshard.storage.commit.lease import Lease, LeaseState, is_issued_for, require_deletion, state_of
 from zshard.storage.commit.ownership import (
+    INVENTORY,
     ROOT_BYTES,
     already_exists,
     cannot_overwrite,
     foreign_files,
+    holds_unfinished,
     inventories,
+    inventory_for,
+    is_bookkeeping,
     owner_of,
     refuse_foreign_files,
 )
@@ -28,10 +34,13 @@ class InPlace:
     def __init__(self, target: Store) -> None:
         self._target = target
 
-    def begin(self, kind: Kind, overwrite: bool, draft: bytes) -> LeasedCommit:
+    def begin(self, kind: Kind, overwrite: bool, draft: bytes, job: str = "") -> LeasedCommit:
         if owner_of(self._target, kind) is not None:
             raise cannot_overwrite(self._target)
-        return LeasedCommit(self._target, kind, draft)
+        return LeasedCommit(self._target, kind, draft, job)
+
+    def recover(self, kind: Kind) -> None:
+        """This protocol writes nothing beside the path."""
 
     def join(self, ticket: Ticket, *, same_path: bool = False) -> Store | None:
         if same_path:
@@ -41,9 +50,9 @@ class InPlace:
     def places_to_read(self) -> list[Store]:
         return [self._target]
 
-    def delete(self, kind: Kind) -> list[str]:
-        if owner_of(self._target, kind) is None:
-            return []
+    def delete(self, kind: Kind) -> list[str] | None:
+        if not holds_unfinished(self._target, kind) and inventory_for(self._target, kind) is None:
+            return None
         delete_in_place(self._target, kind)
         return list(foreign_files(self._target, kind, None))
 
@@ -59,20 +68,40 @@ class InPlace:
 
 
 class LeasedCommit:
-    def __init__(self, store: Store, kind: Kind, draft: bytes) -> None:
+    def __init__(self, store: Store, kind: Kind, draft: bytes, job: str = "") -> None:
         refuse_foreign_files(store, kind, None)
-        self.store, self._kind, self._lease = store, kind, Lease(store)
+        self.store, self._kind, self._lease = store, kind, Lease(store, job=job)
+        self._job = job
         self.ticket = self._lease.ticket
         self._root_sent = False
         try:
             if owner_of(store, kind) is not None:
                 raise already_exists(store)
+            earlier = self._inherit() if job else []
             store.create(self._lease.inventory, draft)
-        except BaseException:
-            self.abort()
+            with suppress(StorageError):  # some mounts delete nothing
+                store.delete(earlier)
+        except BaseException as error:
+            if job and not isinstance(error, CheckpointExistsError):
+                self.suspend()
+            else:
+                self.abort()
             raise
 
+    def _inherit(self) -> list[str]:
+        """Keep what is here only if no other job has written. Returns the job's inventories."""
+        names = inventories(self.store)
+        if all(name.startswith(INVENTORY + self._job) for name in names):
+            return names
+        if self._lease.clear(self._kind, names):
+            self.store.delete(names)
+        self._require_lease()
+        return []
+
     def commit(self, root: bytes) -> None:
+        files = (
+            {key for key in self.store.files() if not is_bookkeeping(key)} if self._job else None
+        )
         self._require_lease()
         self._root_sent = True
         try:
@@ -84,7 +113,7 @@ class LeasedCommit:
         try:
             self._require_lease()
         except CheckpointExistsError:
-            if self.store.get(self._kind.root, ROOT_BYTES) == root:
+            if self.store.get(self._kind.root, ROOT_BYTES) == root and not self._is_shared(files):
                 self.store.delete([self._kind.root])
             raise
         # Clean up only now: until the root was ours, a writer that seemed dead could still commit.
@@ -96,12 +125,25 @@ class LeasedCommit:
             self._lease.end()
         self._lease.stop()
 
+    def _is_shared(self, files: set[str] | None) -> bool:
+        """Whether the root has to stay, since a successor at this job may have made the same."""
+        if files is None:
+            return False
+        state = state_of(self.store)
+        return (state is None or state.is_for(self._job)) and files <= set(self.store.files())
+
     def _require_lease(self) -> None:
         if not self._lease.is_held():
             raise CheckpointExistsError(
                 f"another job took over {self.store.where()} before this one had finished; "
                 "save again to another path"
             )
+
+    def suspend(self, *, writers_stopped: bool = True) -> None:
+        if writers_stopped and not self._root_sent:
+            self._lease.end()
+        else:  # the next attempt has to wait for what may yet land
+            self._lease.stop()
 
     def abort(self, *, writers_stopped: bool = True) -> None:
         own = [self._lease.inventory]
@@ -119,8 +161,8 @@ def delete_in_place(store: Store, kind: Kind, known_dead: LeaseState | None = No
     require_deletion(store)
     lease = Lease(store, known_dead)
     try:
-        if known_dead is None and (root := store.get(kind.root, ROOT_BYTES)) is not None:
-            store.create(lease.inventory, root)
+        if known_dead is None and (inventory := inventory_for(store, kind)) is not None:
+            store.create(lease.inventory, inventory)
             store.delete([kind.root])
         if lease.clear(kind, names := inventories(store)):
             lease.release(names)

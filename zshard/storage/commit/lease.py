@@ -13,13 +13,14 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
-from zshard.errors import CheckpointExistsError, StorageError
+from zshard.errors import StorageError
 from zshard.storage import waiting
 from zshard.storage.cancellation import Cancelled
 from zshard.storage.commit.ownership import (
     HEARTBEAT,
     INVENTORY,
     LEASE,
+    busy,
     inventories,
     is_bookkeeping,
     listed_in,
@@ -32,7 +33,7 @@ HEARTBEAT_SECONDS = 4.0
 DEAD_SECONDS = 40.0
 
 _SMALL = 1024
-# A holder that cannot delete its lease ends it with a next generation that starts with this.
+# A holder that leaves its lease behind ends it with a next generation that starts with this.
 _ENDED = b"ended "
 
 
@@ -46,6 +47,9 @@ class LeaseState(NamedTuple):
     @property
     def ended(self) -> bool:
         return self.token is not None and self.token.startswith(_ENDED)
+
+    def is_for(self, job: str) -> bool:
+        return self.token is not None and self.token.removeprefix(_ENDED).startswith(job.encode())
 
 
 def _generations(store: Store) -> list[int]:
@@ -63,12 +67,6 @@ def state_of(store: Store) -> LeaseState | None:
     )
 
 
-def _busy(store: Store) -> CheckpointExistsError:
-    return CheckpointExistsError(
-        f"another job is writing to {store.where()}; wait for it, or choose another path"
-    )
-
-
 def _wait_out(store: Store, state: LeaseState) -> LeaseState | None:
     """Watch a lease until it is known to be dead, or is released. Raise if it is alive."""
     # Count looks, and not the clock, since a look can last for a whole outage with no heartbeat.
@@ -78,18 +76,19 @@ def _wait_out(store: Store, state: LeaseState) -> LeaseState | None:
         if (now := state_of(store)) is None or now.ended:
             return now
         if now != state:
-            raise _busy(store)
+            raise busy(store)
     return state
 
 
 class Lease:
-    def __init__(self, store: Store, known_dead: LeaseState | None = None) -> None:
+    def __init__(self, store: Store, known_dead: LeaseState | None = None, job: str = "") -> None:
         state = state_of(store)
         if state is not None and state != known_dead and not state.ended:
             state = _wait_out(store, state)
         self.store = store
         self._generation = 0 if state is None else state.generation + 1
-        self._key, self._token = f"{LEASE}{self._generation}", secrets.token_hex(16)
+        self._key = f"{LEASE}{self._generation}"
+        self._token = job + secrets.token_hex(16)[len(job) :]  # so it shows which job this is
         self.inventory = INVENTORY + self._token
         self.ticket = Ticket(self._token, self._generation)
         self._stopped = threading.Event()
@@ -97,7 +96,7 @@ class Lease:
         try:
             store.create(self._key, self._token.encode())
         except FileExistsError:
-            raise _busy(store) from None
+            raise busy(store) from None
         with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no threads while exiting
             self._heartbeat.start()
 
@@ -125,7 +124,7 @@ class Lease:
             self._heartbeat.join()
 
     def end(self) -> None:
-        """Spare the next writer its wait, where the lease could not be deleted."""
+        """Spare the next writer its wait, where the lease cannot be deleted, or has to stay."""
         self.stop()
         with waiting.best_effort(), suppress(FileExistsError):
             if self.is_held():

@@ -1,5 +1,6 @@
 """Which files in a folder zshard wrote. It deletes no others."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +15,8 @@ ROOT_BYTES = 256 << 20
 # draft of a root, which says what an output consists of while it has no root.
 LEASE, HEARTBEAT, INVENTORY = "_zshard.claim.", "_zshard.pulse", "_zshard.inventory."
 _BOOKKEEPING = re.compile(r"_zshard\.(claim\.\d+|pulse|inventory\.[0-9a-f]{32})")
+# Starts an inventory that names each file, for an output whose root is damaged or missing.
+_NAMES = b"files "
 
 
 def is_bookkeeping(key: str) -> bool:
@@ -24,9 +27,53 @@ def owner_of(store: Store, kind: Kind) -> Owns | None:
     """What the committed output in this store consists of, or None if there is none."""
     for root in (kind.root, *kind.other_roots):
         data = store.get(root, ROOT_BYTES)
-        if data is not None and (owns := kind.owner(data, store.where(root))):
+        if data is None:
+            continue
+        try:
+            owns = kind.owner(data, store.where(root))
+        except CheckpointExistsError:
+            if (names := _recognised(store, kind, data)) is None:
+                raise
+            owns = read_inventory(kind, names, store.where(root))
+        if owns:
             return owns
     return None
+
+
+def inventory_for(store: Store, kind: Kind) -> bytes | None:
+    """An inventory of the output in this store, even one that has lost its root."""
+    if (root := store.get(kind.root, ROOT_BYTES)) is None:
+        return _recognised(store, kind, None)
+    try:
+        return root if kind.owner(root, store.where(kind.root)) else None
+    except CheckpointExistsError:
+        if (names := _recognised(store, kind, root)) is None:
+            raise
+        return names
+
+
+def _recognised(store: Store, kind: Kind, root: bytes | None) -> bytes | None:
+    keys = kind.recognise(store, root) if kind.recognise else []
+    return _NAMES + json.dumps(keys).encode() if keys else None
+
+
+def read_inventory(kind: Kind, inventory: bytes, where: str) -> Owns | None:
+    if inventory.startswith(_NAMES):
+        with suppress(ValueError, TypeError):
+            return set(json.loads(inventory.removeprefix(_NAMES))).__contains__
+    return kind.owner(inventory, where)
+
+
+def has_bookkeeping(store: Store) -> bool:
+    return any(map(is_bookkeeping, store.entries()[1]))
+
+
+def holds_unfinished(store: Store, kind: Kind) -> bool:
+    """Whether a write or deletion in place has begun here, other than of another kind of output."""
+    if not has_bookkeeping(store):
+        return False
+    names = inventories(store)
+    return not names or bool(_owners(store, kind, names)) or all(map(is_bookkeeping, store.files()))
 
 
 def inventories(store: Store) -> list[str]:
@@ -34,15 +81,21 @@ def inventories(store: Store) -> list[str]:
     return [name for name in names if name.startswith(INVENTORY) and _BOOKKEEPING.fullmatch(name)]
 
 
-def listed_in(store: Store, kind: Kind, names: list[str]) -> Owns:
-    """What these inventories account for. That is never the root, which only a commit makes."""
+def _owners(store: Store, kind: Kind, names: list[str]) -> list[Owns]:
     owners = []
     for name in names:
         with suppress(CheckpointExistsError):  # a crash cut it short, so no file came after it
-            owners.append(kind.owner(store.get(name, ROOT_BYTES) or b"", store.where(name)))
+            if owns := read_inventory(kind, store.get(name, ROOT_BYTES) or b"", store.where(name)):
+                owners.append(owns)
+    return owners
+
+
+def listed_in(store: Store, kind: Kind, names: list[str]) -> Owns:
+    """What these inventories account for. That is never the root, which only a commit makes."""
+    owners = _owners(store, kind, names)
 
     def owns(key: str) -> bool:
-        return key != kind.root and any(each and each(TEMPORARY.sub("", key)) for each in owners)
+        return key != kind.root and any(each(TEMPORARY.sub("", key)) for each in owners)
 
     return owns
 
@@ -67,6 +120,12 @@ def in_the_way(store: Store, names: list[str]) -> CheckpointExistsError:
     return CheckpointExistsError(
         f"{store.where()} holds {listing(names)}, which zshard did not write and never deletes, "
         "in the way of the new files; move that away, or choose another path"
+    )
+
+
+def busy(store: Store) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        f"another job is writing to {store.where()}; wait for it, or choose another path"
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 S = TypeVar("S", covariant=True)
 
@@ -18,6 +18,8 @@ class Kind(NamedTuple):
     owner: Callable[[bytes, str], Owns | None]  # from the root and its location; None if not ours
     other_roots: tuple[str, ...] = ()  # what may commit an earlier output that this one replaces
     keeps_foreign_files: bool = False  # otherwise they stop an overwrite
+    # From a store and its damaged or missing root, the keys that are ours for certain all the same.
+    recognise: Callable[[Any, bytes | None], list[str]] | None = None
 
 
 class Ticket(NamedTuple):
@@ -39,6 +41,9 @@ class Commit(Protocol[S]):
 
     def commit(self, root: bytes) -> None: ...
 
+    def suspend(self, *, writers_stopped: bool = True) -> None:
+        """Like `abort`, but the files stay for the next attempt at the same job."""
+
     def abort(self, *, writers_stopped: bool = True) -> None:
         """Clean up as far as is safe, even after a failed `commit` or in cancelled work.
 
@@ -49,8 +54,15 @@ class Commit(Protocol[S]):
 class CommitProtocol(Protocol[S]):
     """How outputs appear at one store's path, and vanish from it."""
 
-    def begin(self, kind: Kind, overwrite: bool, draft: bytes) -> Commit[S]:
-        """Start an attempt. `draft` lists the same files as the root that will commit it."""
+    def begin(self, kind: Kind, overwrite: bool, draft: bytes, job: str = "") -> Commit[S]:
+        """Start an attempt. `draft` lists the same files as the root that will commit it.
+
+        With a `job`, its store starts with what earlier attempts at that job wrote, and with no
+        other job's files. `resumable` is the way to use that.
+        """
+
+    def recover(self, kind: Kind) -> None:
+        """Clear away what crashed writers left beside this path."""
 
     def join(self, ticket: Ticket, *, same_path: bool = False) -> S | None:
         """Where another writer's files go. None if the attempt did not begin at this path.
@@ -61,8 +73,11 @@ class CommitProtocol(Protocol[S]):
     def places_to_read(self) -> Sequence[S]:
         """Where to look for a committed output, in order, while an overwrite may be moving it."""
 
-    def delete(self, kind: Kind) -> list[str]:
-        """Delete a committed output. Files that zshard did not write stay, and are returned."""
+    def delete(self, kind: Kind) -> list[str] | None:
+        """Delete an output, whole or not, and what crashes left. None if there was neither.
+
+        Files that zshard did not write stay, and are returned.
+        """
 
     def remove_if_empty(self) -> None:
         """Remove the folder itself, on a store that has folders."""

@@ -8,15 +8,17 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from zshard.errors import warn
 from zshard.storage import posix
 
 _WORK = re.compile(r"\.(.*)\.zshard-[0-9a-f]{16}", re.DOTALL)
 _BACKUP = re.compile(r"\.(.*)\.zshard-old", re.DOTALL)
+_JOB = "job-"  # starts the name of an empty folder, in a workspace that can be resumed
 _STALE_WITHOUT_LOCKS = 24 * 3600
+_RESUMABLE_SECONDS = 7 * 24 * 3600
 
 
 def _stem(path: str) -> str:
@@ -85,11 +87,47 @@ class Workspace:
         os.rename(path, taken := f"{self.folder}/{secrets.token_hex(4)}")
         return taken
 
-    def remove(self) -> None:
+    def resume(self, job: str) -> None:
+        """Take over the files of an earlier attempt at this job, and keep ours for a later one."""
+        staging = staging_folder(self._path, self.token)
+        parent = os.path.dirname(self._path)
+        with posix.folder_lock(parent):
+            earlier = [each for each in _workspaces(parent, self._path) if _job_of(each) == job]
+            os.mkdir(f"{self.folder}/{_JOB}{job}")
+            # Without locks it may still be alive. It then fails, since its folder has gone.
+            for folder in (each for each in earlier if _is_dead(each, without_locks=0)):
+                with suppress(OSError):
+                    os.rename(f"{folder}/new", staging)
+                    break
+
+    def forget_job(self) -> None:
+        """From now on, what is in here is of no use to another attempt."""
+        if job := _job_of(self.folder):
+            os.rmdir(f"{self.folder}/{_JOB}{job}")
+            posix.sync_folder(self.folder)
+
+    def unlock(self) -> None:
         if self._lock is not None:
-            posix.unlock_and_close(self._lock)  # NFS cannot delete an open file
+            posix.unlock_and_close(self._lock)
             self._lock = None
+
+    def leave(self) -> None:
+        """Keep the folder only if another attempt can resume from it."""
+        self.unlock()
+        if not _job_of(self.folder):
+            _remove(self.folder)
+
+    def remove(self) -> None:
+        self.unlock()  # NFS cannot delete an open file
         _remove(self.folder)
+
+
+def _job_of(folder: str) -> str:
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if name.startswith(_JOB):
+                return name.removeprefix(_JOB)
+    return ""
 
 
 def _open_lock(folder: str) -> int:
@@ -111,27 +149,54 @@ def _remove(folder: str) -> None:
         warn(f"could not remove the temporary folder {doomed!r}; the next save will try again")
 
 
-def sweep(parent: str, path: str | None = None) -> None:
-    """Remove the workspaces of dead processes: all in a folder, or those for one path."""
+def _workspaces(parent: str, path: str | None) -> list[str]:
     stem = None if path is None else _stem(path)
+    matches = filter(None, map(_WORK.fullmatch, os.listdir(parent)))
+    return [os.path.join(parent, match[0]) for match in matches if stem in (None, match[1])]
+
+
+def has_workspace(path: str) -> bool:
+    try:
+        return bool(_workspaces(os.path.dirname(path), path))
+    except OSError:
+        return False
+
+
+def sweep(parent: str, path: str | None = None, *, spare: str = "") -> None:
+    """Remove the workspaces of dead processes: all in a folder, or those for one path.
+
+    Those of the job `spare` stay.
+    """
+    _remove_dead(parent, path, lambda folder: not spare or _job_of(folder) != spare)
+
+
+def sweep_abandoned(parent: str) -> None:
+    """Remove the workspaces of jobs that nobody has resumed for a week, whatever their path."""
+
+    def is_abandoned(folder: str) -> bool:
+        with suppress(OSError):
+            age = time.time() - os.stat(folder).st_mtime
+            return age > _RESUMABLE_SECONDS and bool(_job_of(folder))
+        return False
+
+    _remove_dead(parent, None, is_abandoned)
+
+
+def _remove_dead(parent: str, path: str | None, may_go: Callable[[str], bool]) -> None:
     with posix.folder_lock(parent):
-        matches = filter(None, map(_WORK.fullmatch, os.listdir(parent)))
-        folders = [os.path.join(parent, match[0]) for match in matches if stem in (None, match[1])]
-        dead = list(filter(_is_dead, folders))
+        dead = [each for each in _workspaces(parent, path) if may_go(each) and _is_dead(each)]
     for folder in dead:
         _remove(folder)
 
 
-def _is_dead(folder: str) -> bool:
+def _is_dead(folder: str, without_locks: float = _STALE_WITHOUT_LOCKS) -> bool:
     try:
         fd = _open_lock(folder)
     except OSError:
         return False
     try:
         locked = posix.try_lock(fd)
-        return (
-            time.time() - os.fstat(fd).st_mtime > _STALE_WITHOUT_LOCKS if locked is None else locked
-        )
+        return time.time() - os.fstat(fd).st_mtime > without_locks if locked is None else locked
     finally:
         posix.unlock_and_close(fd)
 
