@@ -1,10 +1,15 @@
 """The default section: each target once, in under ten minutes."""
 
-from benchmarks import bytes_read, lost_time, round_trips
+from benchmarks import bytes_read, incremental, lost_time, round_trips
 from benchmarks.measure import on_ranks
 from benchmarks.peers import PEERS
 
-MEASUREMENTS = [*round_trips.MEASUREMENTS, *lost_time.MEASUREMENTS, "collective"]
+MEASUREMENTS = [
+    *round_trips.MEASUREMENTS,
+    *lost_time.MEASUREMENTS,
+    "collective",
+    *incremental.MEASUREMENTS,
+]
 _PEERS = {name: PEERS[name] for name in ("DCP", "safetensors", "floor")}
 _ROUNDS, _PEER_ROUNDS, _ASYNC_ROUNDS = 7, 3, 5
 # For each workload. A slow disk gets fewer rounds, so that the whole run stays within its time.
@@ -21,3 +26,4 @@ def run(folder, options):
         yield from on_ranks(lost_time.compare, folder, options.workloads, options, *plan, ranks=1)
     if "collective" in chosen:
         yield from bytes_read.collective(folder, options)
+    yield from incremental.run(folder, options)

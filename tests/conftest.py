@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import shutil
 import sys
@@ -7,6 +8,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks.versions import unpack
 from tests import executors, services
 from tests.support import ROOT, Place, skip_outside_ci
 from zshard.storage.commit import lease
@@ -135,3 +137,21 @@ def where(request):
 def quick_leases(monkeypatch):
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.02)
     monkeypatch.setattr(lease, "DEAD_SECONDS", 0.02)
+
+
+@pytest.fixture
+def past(tmp_path):
+    """Release 1. Other tests import it under the same name, from folders that then go."""
+    try:
+        version = unpack("150cf42", tmp_path)
+    except LookupError:
+        pytest.skip("needs the git history")
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith(version.folder.name)]:
+            del sys.modules[name]
+        importlib.invalidate_caches()
+
+    forget()
+    yield version.imported()
+    forget()

@@ -15,7 +15,7 @@ from zshard.storage import posix
 _STEPS = {
     os: ("open", "write", "fsync", "mkdir", "rename", "link", "unlink", "rmdir"),
     posix: ("exchange",),
-    obstore: ("put", "delete"),
+    obstore: ("put", "copy", "delete"),
 }
 _NEED_SPACE = ("open", "write", "mkdir", "link")
 

@@ -44,6 +44,7 @@ class Proxy:
         self.port = self._server.getsockname()[1]
         self.faults = Counter()
         self.requests = []
+        self.sent = []  # the size of each piece that went to the server
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -82,6 +83,7 @@ class Proxy:
                 time.sleep(self._latency)
                 if exchange["fault"] in ("refused", *STATUS):
                     return _refuse(client, exchange["fault"])
+            self.sent.append(len(data))
             server.sendall(data)
         return None
 

@@ -10,6 +10,7 @@ import math
 import struct
 
 import numpy as np
+import xxhash
 from google_crc32c import extend, value
 from numcodecs import blosc
 
@@ -24,7 +25,7 @@ def unsealed(data):
 def document(file):
     body = json.loads(file.read_text())["attributes"]["zshard"]
     checksum = body.pop("checksum")
-    assert body["version"] == 1
+    assert body["version"] in (1, 2)
     assert (
         checksum == f"{value(json.dumps(body, sort_keys=True, separators=(',', ':')).encode()):08x}"
     )
@@ -82,16 +83,21 @@ class Reader:
         form, number = body["forms"][form], chunk_count(body, body["arrays"][:index])
         dtype, grid = np.dtype(f"V{SIZES[form['dtype']]}"), edges(form)
         padded = np.zeros([sum(along) for along in grid], dtype)
-        for position in itertools.product(*(range(len(along)) for along in grid)):
+        origins = {at: (save_id, first) for at, save_id, first in body.get("reused", [])}
+        save_id, first = origins.get(index, (self.manifest["save_id"], number))
+        total, whole = 0, padded[(*map(slice, form["shape"]), ...)]
+        for n, position in enumerate(itertools.product(*(range(len(along)) for along in grid))):
             box = [
                 slice(sum(along[:n]), sum(along[: n + 1]))
                 for along, n in zip(grid, position, strict=True)
             ]
             scope = body.get("rank", -1) + 1
-            data = self.stored(body, folder, form, position, number)
-            self.chunk(data, form, scope, number, padded[(*box, ...)])
-            number += 1
-        return padded[(*map(slice, form["shape"]), ...)]
+            data = self.stored(body, folder, form, position, number + n)
+            self.chunk(data, form, (save_id, scope, first + n), padded[(*box, ...)])
+            total += xxhash.xxh3_128_intdigest(whole[(*box, ...)].tobytes(), seed=n)
+        if "hashes" in body and body["hashes"][index]:
+            assert body["hashes"][index] == f"{total % 2**128:032x}"
+        return whole
 
     def stored(self, body, folder, form, position, number):
         if self.manifest["layout"] == "plain":
@@ -107,7 +113,7 @@ class Reader:
         pack, offset, size = struct.unpack("<QQQ", unsealed(entry))
         return (self.private / f"pack.{pack:016x}").read_bytes()[offset : offset + size]
 
-    def chunk(self, data, form, scope, number, out):
+    def chunk(self, data, form, identity, out):
         tile = out.shape if form["tile"] is None else form["tile"]
         corners = list(
             itertools.product(*(range(0, n, edge) for n, edge in zip(out.shape, tile, strict=True)))
@@ -121,12 +127,7 @@ class Reader:
         *sums, save_id, its_scope, its_number, block = layout.unpack(
             unsealed(data[-layout.size - 4 :])
         )
-        assert (save_id.hex(), its_scope, its_number, block) == (
-            self.manifest["save_id"],
-            scope,
-            number,
-            form["block"],
-        )
+        assert (save_id.hex(), its_scope, its_number, block) == (*identity, form["block"])
         for n, (corner, (offset, length)) in enumerate(zip(corners, index, strict=True)):
             if offset == 2**64 - 1:
                 continue

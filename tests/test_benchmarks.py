@@ -20,6 +20,7 @@ LOADS_AND_SAVES = [
     "durable save, CPU time",
 ]
 BLOCKED, LOST = "async save, time blocked", "async save, time lost by a loop"
+ALL_CHANGED = "packed save in which everything changed"
 TWO_COPIES = "at most 2×, and less than DCP's writer process"
 TARGETS = {
     "cached load, same sharding, speed of zshard over safetensors": "0.9×",
@@ -28,6 +29,8 @@ TARGETS = {
     "bytes read by 4 replicas with collective=True, over those stored": "at most 1.1",
     f"{LOST}, with zshard, over a bare copy": TWO_COPIES,
     f"{LOST}, with zshard, packed, over a bare copy": TWO_COPIES,
+    "LoRA on tiny, plain, time of a later save over the first": "at most 0.5×",
+    f"{ALL_CHANGED}, time with incremental=True over without": "at most 1.25×",
 }
 
 

@@ -1,5 +1,8 @@
 """Models from the Hugging Face hub give identical logits however they are stored and split."""
 
+import shutil
+from itertools import pairwise
+
 import pytest
 import torch
 import transformers
@@ -7,6 +10,7 @@ from huggingface_hub import snapshot_download
 from torch.distributed.fsdp import fully_shard
 
 import zshard
+from benchmarks.incremental import space, train, with_lora
 from tests.ranks import run_ranks
 from tests.support import bytes_read_by, on_linux
 
@@ -105,3 +109,23 @@ def test_a_folder_whose_config_wrongly_ties_its_head_loads():
     with pytest.warns(zshard.ZshardWarning, match="tied by the config"):
         model = zshard.load_sharded(folder, on_meta(folder, kind))
     assert torch.equal(logits(model), logits(pretrained(folder, kind)))
+
+
+@pytest.mark.parametrize("layout", ["plain", "packed"])
+def test_ten_steps_of_lora_take_little_more_space_than_one(tmp_path, layout):
+    state = with_lora(pretrained(folder := hub_folder(SMOL)))
+    runs, spaces = zshard.CheckpointManager(tmp_path, incremental=True), []
+    for step in range(10):
+        train(state)
+        report = runs.save(step, state, layout=layout)
+        spaces.append(space(tmp_path))
+        assert report.bytes_written <= (0.05 if step else 1) * spaces[0][0]
+    for sizes in zip(*spaces, strict=True):  # of files, and of disk blocks
+        assert max(b - a for a, b in pairwise(sizes)) <= 0.05 * sizes[0]
+        assert sizes[-1] <= 1.2 * sizes[0]
+    for step in range(9):
+        shutil.rmtree(runs.path(step))
+    resumed = runs.load(with_lora(pretrained(folder)))
+    for each in (state, resumed):
+        train(each)
+    assert torch.equal(logits(resumed["model"]), logits(state["model"]))

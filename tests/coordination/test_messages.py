@@ -17,6 +17,7 @@ from zshard.saving.capture import capture
 from zshard.saving.fingerprint import BoxChecksum
 from zshard.saving.local_plan import LocalPlanner
 from zshard.saving.merge import merge
+from zshard.spec.chunk import Identity
 from zshard.storage.commit.protocol import Ticket
 from zshard.tree.selection import Selection
 
@@ -35,6 +36,9 @@ ASSIGNMENTS = sent.Assignments(
         sent.Fingerprints([(), (BoxChecksum((), "a;b=c"),)]),
         sent.GlobalPlan("id", Ticket("t", 0), "/x", True, None, {"forms": [[]]}, ASSIGNMENTS),
         sent.Written([Packed(2**64 - 1, 0, [2, 1], bytes(range(256)))]),
+        sent.BasePlan("9", "id", (sent.BaseArray(1, 2, Identity("id", 0, 5), True),)),
+        sent.Hashes([sent.PartialHash(0, 2, 2**128 - 1)], [3], None),
+        sent.Reused((1, 2), (2**64 - 1,)),
         sent.Committed(),
         Failure(3, Call("/a/b", "b"), "StorageError", "full\n"),
         Failure(3, Call(), "", "", Call("/a/c", "c", "/a/b")),

@@ -83,11 +83,10 @@ def training(steps):
     return {"model": model, "optim": optimizer}
 
 
-def save(rank, path, layout, codec):
-    """How the fixtures were made."""
-    arrays = dict(ARRAYS)
+def state_of(rank, **others):
+    arrays = ARRAYS | others
     for name, cuts in CUTS.items():
-        shards = list(in_shards(ARRAYS[name], cuts).shards.items())
+        shards = list(in_shards(arrays[name], cuts).shards.items())
         arrays[name] = zshard.Sharded(ARRAYS[name].shape, dict(shards[rank::2]))
     own = zshard.PerRank({"rank": rank, "state": np.full(3, rank)})
     state = {
@@ -97,21 +96,38 @@ def save(rank, path, layout, codec):
         "own": own,
         "stream": io.BytesIO(b"ab"),
     }
-    zshard.save_sharded(
-        path, state | training(1), layout=layout, compression=codec, attrs={"made by": "0.1.0"}
-    )
+    return state | training(1)
 
 
-@pytest.fixture(params=["v1", "today"])
-def saved(request, tmp_path, layout, codec):
+def save(rank, folder, layout, codec):
+    """How the fixtures were made: `v1` as the folder `1`, and `v2` as `run/2`."""
+    options = {"layout": layout, "compression": codec, "attrs": {"made by": "0.1.0"}}
+    zshard.save_sharded(folder / "1", state_of(rank), **options)
+    # It gets arrays from two saves, in one of which they have other numbers.
+    runs, scalar = zshard.CheckpointManager(folder / "run", incremental=True), np.array(0)
+    runs.save(0, {"first": scalar} | state_of(rank, bare=ARRAYS["bare"] + 1), **options)
+    runs.save(1, state_of(rank, scalar=scalar), **options)
+    runs.save(2, state_of(rank), metrics={"loss": 0.5}, **options)
+
+
+@pytest.fixture(params=["v1", "v2", "today"])
+def checkpoints(request, tmp_path, layout, codec):
+    """By their format versions."""
     if request.param == "today":
-        run_ranks(2, save, tmp_path / "c", layout, codec)
-        return tmp_path / "c"
-    return ROOT / "tests/fixtures" / request.param / f"{layout}-{codec or 'uncompressed'}"
+        run_ranks(2, save, tmp_path, layout, codec)
+        return {1: tmp_path / "1", 2: tmp_path / "run/2"}
+    name = f"{layout}-{codec or 'uncompressed'}"
+    return {int(request.param[1:]): ROOT / "tests/fixtures" / request.param / name}
 
 
 @pytest.mark.parametrize(("layout", "codec"), FORMS)
-def test_zshard_and_a_reader_written_from_the_docs_open_it(saved):
+def test_zshard_and_a_reader_written_from_the_docs_open_it(checkpoints):
+    for version, saved in checkpoints.items():
+        assert Reader(saved).manifest["version"] == version
+        assert_whole(saved)
+
+
+def assert_whole(saved):
     checkpoint = zshard.open(saved)
     assert (checkpoint.verify().ok, checkpoint.world_size, checkpoint.attrs) == (
         True,

@@ -1,9 +1,7 @@
 """files= on saves: real files that are committed, checked and deleted with the checkpoint."""
 
-import importlib
 import io
 import os
-import sys
 import threading
 import warnings
 from pathlib import Path
@@ -14,7 +12,6 @@ import torch.distributed as dist
 import zarr
 
 import zshard
-from benchmarks.versions import unpack
 from tests.ranks import run_ranks
 from tests.reference_reader import Reader
 from tests.support import assert_same, files_in, flip_bit, noise
@@ -281,24 +278,6 @@ def test_reshard_says_which_it_cannot_carry(tmp_path, monkeypatch):
     assert dict(copy.files) == {"config.json": b"{}"} and copy.verify().ok
     first, second = (str(warning.message) for warning in caught)
     assert "'model' is left out" in first and "big' has 11 bytes" in second
-
-
-@pytest.fixture
-def past(tmp_path):
-    """Release 1. Other tests import it under the same name, from folders that then go."""
-    try:
-        version = unpack("150cf42", tmp_path)
-    except LookupError:
-        pytest.skip("needs the git history")
-
-    def forget():
-        for name in [name for name in sys.modules if name.startswith(version.folder.name)]:
-            del sys.modules[name]
-        importlib.invalidate_caches()
-
-    forget()
-    yield version.imported()
-    forget()
 
 
 def test_release_1_reads_them_and_deletes_none(tmp_path, past):

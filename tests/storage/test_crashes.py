@@ -101,6 +101,40 @@ class RetentionAroundNotes(Retention):
     foreign = (f"{OLD}/notes.txt",)
 
 
+class Incremental(FirstSave):
+    """One array is reused, one has changed, and one is linked by half and then found damaged."""
+
+    def save(self, step, *rank, **options):
+        first, size = rank or (0, 1)
+        halves = {at: np.full(9, at) for at in (0, 9)[first::size]}
+        frozen = {"sound": np.ones(999), "damaged": zshard.Sharded((18,), halves)}
+        runs = self.place.manager(incremental=True)
+        return runs.save(step, state(step, *rank) | frozen, layout=self.layout, **options)
+
+    def prepare(self):
+        self.save(OLD)
+        self.base = self.place / OLD
+        self.base.store.delete(["damaged/c.1"])
+        self.before = {key: self.base.store.get(key, 1 << 20) for key in self.base.files()}
+
+    def act(self, *rank, **options):
+        self.save(NEW, *rank, **options)
+
+    def check(self, succeeded):
+        found = version_at(self.place / NEW)
+        assert found in ({NEW} if succeeded else {None, NEW})
+        if found is None:  # with other values, over whatever links are left
+            (self.place / NEW).save(state(NEXT) | {"sound": np.zeros(999)})
+        assert {key: self.base.store.get(key, 1 << 20) for key in self.before} == self.before
+        return found
+
+
+class IncrementalInAnEmptyFolder(Incremental):
+    def prepare(self):
+        super().prepare()
+        os.makedirs((self.place / NEW).url)
+
+
 def attempt(scenario, fault, patch, *rank, **options):
     """Whether the save returned, and whether the fault was reached."""
     faults.watch(patch, fault)
@@ -150,8 +184,12 @@ SCENARIOS = [
 ]
 
 
+INCREMENTAL = [(IncrementalInAnEmptyFolder, None, "plain", 2), (Incremental, None, "packed", 2)]
+SYNCED_LINKS = [(Incremental, None, layout, 2) for layout in ("plain", "packed")]
+
+
 @pytest.mark.parametrize("fault", ["kill", "error", pytest.param("full", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("kind", "quirk", "layout", "outcomes"), SCENARIOS)
+@pytest.mark.parametrize(("kind", "quirk", "layout", "outcomes"), SCENARIOS + INCREMENTAL)
 def test_a_fault_at_every_step(tmp_path, monkeypatch, kind, quirk, layout, outcomes, fault):
     def trial(scenario, at):
         if fault == "kill":
@@ -166,7 +204,8 @@ def test_a_fault_at_every_step(tmp_path, monkeypatch, kind, quirk, layout, outco
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "layout", "outcomes"), [(FirstSave, "plain", 2), (Retention, "packed", 3)]
+    ("kind", "layout", "outcomes"),
+    [(FirstSave, "plain", 2), (Retention, "packed", 3), (Incremental, "packed", 2)],
 )
 def test_a_kill_at_every_step_on_s3(s3, kind, layout, outcomes):
     assert len(at_every_step(kind, s3, layout, killed_at)) == outcomes
@@ -180,7 +219,13 @@ def die_on_one_rank(rank, scenario, victim, at):
 @pytest.mark.parametrize("victim", [0, 1], ids=["rank 0", "rank 1"])
 @pytest.mark.parametrize(
     "kind",
-    [FirstSave, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (Overwrite, Retention))],
+    [
+        FirstSave,
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in (Overwrite, Retention, Incremental)
+        ),
+    ],
 )
 def test_one_of_two_ranks_is_killed_at_every_step(tmp_path, kind, victim):
     def trial(scenario, at):
@@ -209,15 +254,18 @@ def test_a_file_system_with_no_renames_links_or_locks(tmp_path, monkeypatch):
 
 
 @on_linux
-@pytest.mark.parametrize(("kind", "quirk", "layout", "_"), SCENARIOS)
+@pytest.mark.parametrize(("kind", "quirk", "layout", "_"), [*SCENARIOS, *SYNCED_LINKS])
 def test_everything_is_synced_before_the_commit_and_the_commit_before_any_deletion(
     tmp_path, monkeypatch, kind, quirk, layout, _
 ):
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 1000)  # its writes are no part of the order
     scenario = kind(Place(str(tmp_path / "new/parents"), None), layout)
     scenario.prepare()
-    target = f"{scenario.place.url}/{NEW if issubclass(kind, Retention) else 'ckpt'}"
+    target = f"{scenario.place.url}/{NEW if issubclass(kind, Retention | Incremental) else 'ckpt'}"
     unsynced, pending, commits = set(), set(), []
+
+    def undoes_a_link(path):
+        return issubclass(kind, Incremental) and "/damaged" in path
 
     def record(name, first, second=None, *_):
         if name == "write":
@@ -227,6 +275,8 @@ def test_everything_is_synced_before_the_commit_and_the_commit_before_any_deleti
                 paths.discard(os.readlink(f"/proc/self/fd/{first}"))
         elif name in ("open", "mkdir") and not os.path.exists(first):
             unsynced.add(os.path.dirname(first))
+        elif name == "link" and second != f"{target}/zarr.json":
+            unsynced.add(os.path.dirname(second))
         elif second in (target, f"{target}/zarr.json"):
             staged = Path(target if name == "link" else first)
             assert not [path for path in unsynced if Path(path).is_relative_to(staged)]
@@ -235,7 +285,7 @@ def test_everything_is_synced_before_the_commit_and_the_commit_before_any_deleti
                 {os.path.dirname(second)} | (unsynced & set(map(str, Path(second).parents)))
             )
             commits.append(name)
-        elif name in ("unlink", "rmdir") and ".tmp-" not in first:
+        elif name in ("unlink", "rmdir") and ".tmp-" not in first and not undoes_a_link(first):
             assert commits
             assert not pending
 

@@ -87,6 +87,7 @@ class BasePlan(NamedTuple):
     name: str = ""
     save_id: str = ""
     arrays: tuple[BaseArray, ...] = ()
+    is_own: bool = False  # these ranks saved it, so its files have been synced
 
 
 class GlobalPlan(NamedTuple):

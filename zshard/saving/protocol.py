@@ -118,7 +118,10 @@ class Save:
                 if plan.base is not None:
                     chunks = writer.comparable(on_cluster=self.given.client is not None)
                     reuse = Reuse(self.coordinator, destination, chunks, plan.base, self.given.base)
-                    advance(writer.take_over(reuse.run(self._reuse_planner)))
+                    advance(writer.take_over(taken := reuse.run(self._reuse_planner)))
+                    if taken.reused and not plan.packed:
+                        reuse.describe(writer.catalog)
+                        destination = destination._replace(is_described=True)
                 return writer.write(destination, advance, self.given.client)
 
     def _own_files(self, plan: GlobalPlan) -> dict[str, bytes]:

@@ -70,7 +70,8 @@ class RankWriter:
         self._reused_packs: list[Packed] = []
         self._bytes_reused = 0
 
-        self._entries = Catalog.from_json(plan.catalog, plan.save_id).entries
+        self.catalog = Catalog.from_json(plan.catalog, plan.save_id)
+        self._entries = self.catalog.entries
         for entry, writers in zip(self._entries, plan.assignments.arrays, strict=True):
             if isinstance(shards := find(writers.node_id), LocalShards):
                 self._add(entry, shards, partial(self._is_writer, shards, writers))

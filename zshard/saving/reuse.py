@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 from zshard.coordination.coordinator import Coordinator
@@ -13,21 +15,24 @@ from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import CorruptCheckpointError, StorageError
 from zshard.formats.native.array import Origin, StoredArray, forget_tables
 from zshard.formats.native.output import put_all
-from zshard.formats.native.writer import ChunkWrite, Destination, packed
+from zshard.formats.native.writer import ChunkWrite, Destination, Packed, packed
 from zshard.saving.hashes import added, has_same_bytes, hash_of
 from zshard.saving.messages import BasePlan, Hashes, Linked, PartialHash, Reused, ToLink, Unlinked
 from zshard.saving.rank_writer import TakenOver
 from zshard.saving.request import BaseChoice
 from zshard.saving.reuse_plan import ReusePlanner
 from zshard.spec import keys
+from zshard.spec.hierarchy import zarr_metadata
+from zshard.spec.manifest import Catalog
 from zshard.spec.table import PackEntry
 from zshard.storage.posix import cores_per_rank
-from zshard.storage.store import Link
+from zshard.storage.store import Link, Store
 
 T = TypeVar("T")
 Reply = TypeVar("Reply", bound=tuple[object, ...])
 
 _HASH_TASK_BYTES = 64 << 20
+_LINKS_IN_A_TASK = 1024
 
 
 class Reuse:
@@ -48,6 +53,7 @@ class Reuse:
             store = choice.store(plan.name)
             if destination.store.can_link(store):
                 self._origin = Origin(store, plan.save_id, destination.packed)
+        self._is_own = plan.is_own
         self._started = time.monotonic()
         self._failed: set[int] = set()  # arrays that differ from the base, or are unsound in it
         self._damage: str | None = None
@@ -67,13 +73,25 @@ class Reuse:
             self._destination.store.delete([link.new for _, link in links])
             # A deletion removes empty folders, which a writer may be about to use.
             self._ask(Unlinked(), Unlinked, lambda _: Unlinked())
-        own, packs = [chunk for _, chunk in self._own(reused.arrays)], []
-        if self._destination.packed:
-            numbers = (chunk.entry.number(chunk.position) for chunk in own)
-            packs = packed((0, number, self._entries[number]) for number in numbers)
-        else:
-            put_all(self._destination.store, {k: v for c in own for k, v in c.metadata().items()})
-        return TakenOver(wanted.unchanged, reused.arrays, packs)
+        return TakenOver(wanted.unchanged, reused.arrays, self._packs(reused.arrays))
+
+    def describe(self, catalog: Catalog) -> None:
+        """Give this rank's share of the arrays and groups their zarr.json."""
+        rank, size, store = self._coordinator.rank, self._coordinator.size, self._destination.store
+        objects = dict(islice(zarr_metadata(catalog).items(), rank, None, size))
+        if store.is_folder:  # where even the smallest file takes a block, and a sync
+            self._refused([(0, Link(key, key)) for key in objects])
+            # Read through the new links, since the base may change at any time.
+            objects = {key: data for key, data in objects.items() if not _holds(store, key, data)}
+        put_all(store, objects)
+
+    def _packs(self, arrays: Iterable[int]) -> list[Packed]:
+        own = self._own(arrays) if self._destination.packed else []
+        numbers = (chunk.entry.number(chunk.position) for _, chunk in own)
+        return packed((0, number, self._entries[number]) for number in numbers)
+
+    def _heartbeat(self, nbytes: int) -> None:
+        self._coordinator.heartbeat()
 
     def _ask(
         self, message: M, kind: type[Reply], answer: Callable[[list[M]], Reply] | None
@@ -91,7 +109,7 @@ class Reuse:
         self, label: str, call: Callable[..., list[T]], batches: Iterable[object], threads: int
     ) -> list[T]:
         work: list[Work[list[T]]] = [Work(partial(call, batch), 0) for batch in batches]
-        done = run(label, work, threads=threads, advance=lambda _: self._coordinator.heartbeat())
+        done = run(label, work, threads=threads, advance=self._heartbeat)
         return [result for batch in done for result in batch]
 
     def _hash(self) -> Hashes:
@@ -170,14 +188,23 @@ class Reuse:
         store = self._destination.store
 
         def link(batch: list[tuple[int, Link]], advance: Advance) -> list[int]:
-            made = store.link(origin.store, [each for _, each in batch])
+            made = store.link(origin.store, [each for _, each in batch], synced=self._is_own)
             advance(0)
             return [number for (number, _), is_made in zip(batch, made, strict=True) if not is_made]
 
         # Links share their syncs. A copy on a server may take long, so each is a task.
-        batches = batched(links, lambda _: 0, store.task_bytes if store.is_folder else 0)
+        count = (
+            min(len(links) // store.write_threads + 1, _LINKS_IN_A_TASK) if store.is_folder else 1
+        )
+        batches = [links[at : at + count] for at in range(0, len(links), count)]
         return self._run("link", link, batches, store.write_threads)
 
 
 def _hash_batch(batch: list[tuple[int, ChunkWrite]], advance: Advance) -> list[PartialHash]:
     return [PartialHash(array, 1, hash_of(chunk, advance)) for array, chunk in batch]
+
+
+def _holds(store: Store, key: str, data: bytes) -> bool:
+    with suppress(CorruptCheckpointError, StorageError):
+        return store.get(key, len(data)) == data
+    return False

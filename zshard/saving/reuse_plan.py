@@ -65,7 +65,7 @@ class ReusePlanner:
                 BaseArray(number, entry.first, entry.reused, number in base.hashes)
                 for number, entry in base.entries.items()
             ]
-            self.plan = BasePlan(name, save_id, tuple(arrays))
+            self.plan = BasePlan(name, save_id, tuple(arrays), self._turn is not None)
 
     def to_link(self, replies: Sequence[Hashes]) -> ToLink:
         parts = (part for reply in replies for part in reply.parts)

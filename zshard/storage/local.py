@@ -91,15 +91,7 @@ class LocalStore(Store):
             self.delete([temporary])  # which also makes the new name durable
 
     def files(self) -> Iterator[str]:
-        folders, files = self.entries()
-        yield from files
-        for folder in folders:
-            if folder == "lost+found" and os.path.ismount(self.url):
-                continue
-            if os.path.islink(self._path(folder)):
-                yield folder
-            else:
-                yield from (f"{folder}/{key}" for key in LocalStore(self._path(folder)).files())
+        return _files_below(self.url, "")
 
     def statuses(self) -> Iterator[FileStatus]:
         for key in self.files():
@@ -118,19 +110,15 @@ class LocalStore(Store):
         except OSError:
             return False
 
-    def link(self, source: Store, links: Sequence[Link]) -> list[bool]:
+    def link(self, source: Store, links: Sequence[Link], *, synced: bool = False) -> list[bool]:
         with closing(_Batch(self.url, may_repeat=False)) as batch:
-            linked = [batch.link(f"{source.url}/{old}", new) for old, new in links]
+            linked = [batch.link(f"{source.url}/{old}", new, synced) for old, new in links]
             batch.finish()
         return linked
 
     def entries(self) -> tuple[list[str], list[str]]:
         with failing_as("list", self.url):
-            try:
-                with os.scandir(self.url) as scan:
-                    found = {entry.name: entry.is_dir() for entry in scan}
-            except (FileNotFoundError, NotADirectoryError):
-                return [], []
+            found = {entry.name: entry.is_dir() for entry in _scan(self.url)}
         return [name for name in found if found[name]], [name for name in found if not found[name]]
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -146,6 +134,24 @@ class LocalStore(Store):
             for folder in (*folders, "") if keys else ():
                 with suppress(FileNotFoundError):
                     posix.sync_folder(self._path(folder))
+
+
+def _scan(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as scan:
+            return list(scan)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _files_below(folder: str, prefix: str) -> Iterator[str]:
+    """A link to a folder counts as a file."""
+    with failing_as("list", folder):
+        found = {entry.name: entry.is_dir(follow_symlinks=False) for entry in _scan(folder)}
+    yield from (prefix + name for name in found if not found[name])
+    for name in found:
+        if found[name] and not (name == "lost+found" and os.path.ismount(folder)):
+            yield from _files_below(f"{folder}/{name}", f"{prefix}{name}/")
 
 
 def _temporary(key: str) -> str:
@@ -257,7 +263,7 @@ class _Batch:
                     posix.start_writeback(fd, sent := whole)
             posix.start_writeback(fd)
 
-    def link(self, old: str, key: str) -> bool:
+    def link(self, old: str, key: str, synced: bool) -> bool:
         if len(self._unsynced) >= _OPEN_FILES:
             self._sync_files()
         new = f"{self._root}/{key}"
@@ -267,8 +273,8 @@ class _Batch:
                 _hard_link(old, new)
             except OSError:
                 return False
-            # Whoever put the old file there may not have synced it.
-            self._unsynced.append((os.open(new, os.O_RDONLY | os.O_NONBLOCK), new, new))
+            if not synced:
+                self._unsynced.append((os.open(new, os.O_RDONLY | os.O_NONBLOCK), new, new))
         return True
 
     def _make_folders(self, key: str) -> None:

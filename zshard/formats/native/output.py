@@ -116,8 +116,10 @@ class Output:
         if manifest.packed:
             store.put(keys.table_key(manifest.save_id), _table(manifest.catalog, packs))
         else:
-            # The writers of an array's chunks have already written its zarr.json.
-            objects = zarr_metadata(manifest.catalog, chunkless_only=True)
+            # The writers of an array's chunks have already written its zarr.json. If they reused
+            # any array, they have seen to every other zarr.json too.
+            is_described = any(entry.reused for entry in manifest.catalog.entries)
+            objects = {} if is_described else zarr_metadata(manifest.catalog, chunkless_only=True)
             if manifest.has_rank_documents:
                 objects[f"{keys.private_folder(manifest.save_id)}/{keys.METADATA}"] = GROUP
             put_all(store, objects)

@@ -15,7 +15,7 @@ from zshard.engine.records import ObjectWrite, Write
 from zshard.engine.scheduler import Advance
 from zshard.engine.write_patterns import write_pattern
 from zshard.formats.native.array import footer_of
-from zshard.geometry.box import Box, Shape, flat_index
+from zshard.geometry.box import Box, Shape
 from zshard.spec import keys
 from zshard.spec.array_spec import ArraySpec
 from zshard.spec.chunk import crc32c
@@ -49,13 +49,6 @@ class ChunkWrite(NamedTuple):
         key = keys.chunk_key(self.entry.folder, self.position)
         return [key, key + keys.FOOTER_SUFFIX] if self.entry.spec.tile is None else [key]
 
-    def metadata(self) -> dict[str, bytes]:
-        """One of an array's writers also describes it. Which one varies, to spread the work."""
-        folder, spec = self.entry.folder, self.entry.spec
-        if flat_index(self.position, spec.grid.counts) != crc32c(folder.encode()) % spec.grid.size:
-            return {}
-        return {f"{folder}/{keys.METADATA}": spec.zarr_metadata}
-
 
 class Packed(NamedTuple):
     """The chunks of one scope in one pack: their numbers, and their table entries end to end."""
@@ -82,6 +75,7 @@ class Destination(NamedTuple):
     save_id: str
     packed: bool
     may_repeat: bool  # a cluster may run a task twice, even at once
+    is_described: bool = False  # the manifest's arrays and groups already have their zarr.json
 
     def write(self, chunks: list[ChunkWrite], advance: Advance) -> list[Packed]:
         if self.packed:
@@ -98,10 +92,15 @@ class Destination(NamedTuple):
         return Write(chunk.source, box.offset, pattern, footer)
 
     def _objects(self, chunk: ChunkWrite) -> Iterator[ObjectWrite]:
-        key = keys.chunk_key(chunk.entry.folder, chunk.position)
-        yield ObjectWrite(key, [self._resolve(chunk)], chunk.nbytes)
-        for key, metadata in chunk.metadata().items():
-            yield ObjectWrite(key, [metadata], len(metadata))
+        record, folder, spec = self._resolve(chunk), chunk.entry.folder, chunk.entry.spec
+        yield ObjectWrite(keys.chunk_key(folder, chunk.position), [record], chunk.nbytes)
+        if self.is_described and not chunk.entry.scope:
+            return
+        # One of an array's writers also describes it. Which one varies, to spread the work.
+        number = record.footer.identity.number - chunk.entry.first
+        if number == crc32c(folder.encode()) % spec.grid.size:
+            metadata = spec.zarr_metadata
+            yield ObjectWrite(f"{folder}/{keys.METADATA}", [metadata], len(metadata))
 
     def _write_pack(self, chunks: list[ChunkWrite], advance: Advance) -> list[Packed]:
         # A random name, so that a repeated task never writes over the pack that gets used.
