@@ -77,9 +77,8 @@ def test_a_damaged_latest_step_is_an_error_and_not_a_silent_rollback(path):
     with pytest.warns(ZshardWarning, match="step 2 does not count"):
         runs.save(3, state(3))
     assert runs.load(step=1)["step"] == 1
-    with pytest.warns(ZshardWarning, match="could not delete step 2"):
-        runs.save(4, state(4))
-    assert runs.steps() == [2, 3, 4]
+    runs.save(4, state(4))
+    assert sorted(os.listdir(path)) == ["3", "4"]
 
 
 def test_retention_leaves_other_files_and_linked_steps(tmp_path, path):

@@ -153,7 +153,7 @@ def test_a_load_never_goes_back_to_an_older_step(path, monkeypatch):
 def test_a_load_that_cannot_keep_up_says_so(path, monkeypatch):
     runs = zshard.CheckpointManager(path, keep_last=1)
     runs.save(1, state(1))
-    monkeypatch.setattr(latest, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(latest, "PATIENCE_SECONDS", 0)
     at_a_chunk(monkeypatch, path, lambda: runs.save(2, state(2)))
     with pytest.raises(zshard.CheckpointNotFoundError, match="raise keep_last"):
         runs.load()

@@ -41,12 +41,13 @@ def failing(call, code):
     return spoil
 
 
+NEWER = '{"attributes": {"zshard": {"version": 99}}}'
 SPOILERS = {
     "forbidden": failing("open", errno.EACCES),
     "I/O error": failing("open", errno.EIO),
     "unlistable": failing("scandir", errno.EIO),
     "oversized": lambda folder, _: os.truncate(folder / "zarr.json", limits.DOCUMENT_BYTES + 1),
-    "damaged": lambda folder, _: (folder / "zarr.json").write_text("{"),
+    "newer": lambda folder, _: (folder / "zarr.json").write_text(NEWER),
 }
 
 
@@ -74,7 +75,7 @@ def test_an_unreadable_step_does_not_count_as_kept_and_goes_once_it_is_readable(
 
 def test_a_warning_that_is_an_error_comes_after_the_deletions(path):
     save_steps(path, 1, 2)
-    SPOILERS["damaged"](path / "2", None)
+    SPOILERS["newer"](path / "2", None)
     with pytest.raises(ZshardWarning):
         CheckpointManager(path, keep_last=1).save(3, state(3))
     assert not (path / "1").exists()

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from dask.utils import format_bytes
 
 from zshard.coordination.calls import Call
 from zshard.coordination.coordinator_thread import CoordinatorThread, agree, announce, commit
@@ -33,6 +37,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_log = logging.getLogger("zshard")
+
 TIMEOUT_SECONDS = 600.0  # without progress on any rank
 _OPENINGS = 3  # a checkpoint may be replaced between two ranks' opens
 
@@ -40,13 +46,37 @@ _OPENINGS = 3  # a checkpoint may be replaced between two ranks' opens
 class Peers:
     """A rank that loads alone. `_Group` is the same for several."""
 
+    rank, size = 0, 1
+    _url, _nbytes = "", 0  # for the log
+
     def run(self, load: Callable[[], T]) -> T:
         """Run a load, which makes the calls below in the same order on every rank."""
+        began = time.perf_counter()
+        loaded = self._run(load)
+        if self.rank == 0:
+            whose = f" on the first of {self.size:,} ranks" if self.size > 1 else ""
+            amount, seconds = format_bytes(self._nbytes) + whose, time.perf_counter() - began
+            _log.info("loaded %r: %s in %.2f s", self._url, amount, seconds)
+        return loaded
+
+    def _run(self, load: Callable[[], T]) -> T:
         return load()
 
-    def choose_step(self, step: int | None, latest: Callable[[], int]) -> int:
-        """The step that all ranks give, or if they give none, the first rank's latest."""
-        return latest() if step is None else step
+    def require_same_step(self, step: int | None, *, fallback: bool) -> None:
+        wanted = "wants the latest step" if step is None else f"wants step {step}"
+        if difference := self.differ(wanted + " or a fallback" * fallback):
+            raise MismatchError(f"{difference}; give every rank the same step= and fallback=")
+
+    def differ(self, words: str) -> str:
+        """A sentence on the first rank whose words are not rank 0's, or nothing."""
+        return ""
+
+    def from_first_rank(self, kind: type[M], decide: Callable[[], M]) -> M:
+        return decide()
+
+    def first_finding(self, own: str) -> str:
+        """What the lowest rank that found anything found, or nothing."""
+        return own
 
     def open(self, contents_now: Callable[[], Contents]) -> Contents:
         return contents_now()
@@ -55,6 +85,10 @@ class Peers:
         """Return once every rank has come this far. Raise if one has failed."""
 
     def read(self, contents: Contents, requests: list[Request], advance: Advance) -> None:
+        self._url, self._nbytes = contents.store.url, sum(request.nbytes for request in requests)
+        self._read(contents, requests, advance)
+
+    def _read(self, contents: Contents, requests: list[Request], advance: Advance) -> None:
         planner.read(requests, advance)
 
 
@@ -81,8 +115,8 @@ class _Order(NamedTuple):
     identities: list[str]
 
 
-class _Step(NamedTuple):
-    number: int
+class _Finding(NamedTuple):
+    text: str
 
 
 # For each group: this process's place in its loads, and a lock that is held during one.
@@ -108,24 +142,25 @@ def _joining(members: tuple[int, ...], rank: int) -> Iterator[StoreCoordinator]:
 
 class _Group(Peers):
     def __init__(self, group: object, members: tuple[int, ...], rank: int) -> None:
-        self._group, self._members, self._rank = group, members, rank
+        self._group, self._members = group, members
+        self.rank, self.size = rank, len(members)
         self._thread = CoordinatorThread(_joining(members, rank), "zshard-load")
 
-    def run(self, load: Callable[[], T]) -> T:
+    def _run(self, load: Callable[[], T]) -> T:
         try:
             return self._thread.run(load)
         except Exception as error:
-            error.add_note(f"This is rank {self._members[self._rank]} of a collective load.")
+            error.add_note(f"This is rank {self._members[self.rank]} of a collective load.")
             raise
 
-    def choose_step(self, step: int | None, latest: Callable[[], int]) -> int:
-        wanted = "wants the latest step" if step is None else f"wants step {step}"
-        if difference := self._thread.call(partial(_compare, _Choice(wanted, wanted))):
-            raise MismatchError(f"{difference}; give every rank the same step=")
-        if step is not None:
-            return step
-        found = _Step(latest()) if self._rank == 0 else None
-        return self._from_first_rank(_Step, found).number
+    def differ(self, words: str) -> str:
+        return self._thread.call(partial(_compare, _Choice(words, words)))
+
+    def from_first_rank(self, kind: type[M], decide: Callable[[], M]) -> M:
+        return self._thread.call(partial(announce, kind, None if self.rank else decide()))
+
+    def first_finding(self, own: str) -> str:
+        return self._thread.call(partial(_first, _Finding(own)))
 
     def open(self, contents_now: Callable[[], Contents]) -> Contents:
         for _ in range(_OPENINGS):
@@ -142,7 +177,7 @@ class _Group(Peers):
     def agree(self) -> None:
         self._thread.call(agree)
 
-    def read(self, contents: Contents, requests: list[Request], advance: Advance) -> None:
+    def _read(self, contents: Contents, requests: list[Request], advance: Advance) -> None:
         from zshard.handlers.torch.links import link_for
 
         arrays = [leaf for _, leaf in trees.leaves(contents.tree) if isinstance(leaf, Array)]
@@ -150,13 +185,15 @@ class _Group(Peers):
         stored = set(arrays)
         wanted = (request.array for request in requests if request.array not in stored)
         made = {array.identity: array for array in wanted if isinstance(array, View)}
-        order = self._from_first_rank(_Order, _Order(list(made))).identities
+        order = self.from_first_rank(_Order, lambda: _Order(list(made))).identities
         schedule = Schedule([*arrays, *map(made.get, order)], requests)
         link = link_for(self._group, TIMEOUT_SECONDS)
         self._thread.call(partial(_read, schedule, link, advance))
 
-    def _from_first_rank(self, kind: type[M], own: M | None) -> M:
-        return self._thread.call(partial(announce, kind, own))
+
+def _first(own: _Finding, coordinator: StoreCoordinator) -> str:
+    found = next((each for each in coordinator.gather(own) if each.text), own)
+    return coordinator.broadcast(_Finding, found).text
 
 
 def _compare(own: _Choice, coordinator: StoreCoordinator) -> str:

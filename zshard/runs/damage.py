@@ -13,7 +13,11 @@ from zshard.engine.array import Array
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.formats.contents import Contents, LargeValue, RankValues
+from zshard.formats.native.ownership import CHECKPOINT
 from zshard.runs.folder import RunFolder, Step
+from zshard.spec import keys
+from zshard.storage.commit.ownership import has_bookkeeping, inventory_for
+from zshard.storage.store import Store
 from zshard.tree import trees
 from zshard.tree.trees import Tree
 
@@ -21,14 +25,15 @@ _Check = tuple[Callable[[], object], int]  # what reads one chunk, and the chunk
 
 
 class Damage:
-    """The steps in which this manager has found damage."""
+    """The steps that a load has fallen back from. All ranks know the same ones."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._steps: dict[int, Step] = {}
 
-    def note(self, step: Step) -> None:
-        self._steps[step.number] = step
+    def note(self, step: Step | None) -> None:
+        if step is not None:
+            self._steps[step.number] = step
 
     def forget(self, number: int) -> None:
         self._steps.pop(number, None)
@@ -36,6 +41,15 @@ class Damage:
     def is_known(self, number: int) -> bool:
         """Whether it was found damaged, and nobody has saved it again since."""
         return (step := self._steps.get(number)) is not None and self._run.committed(number) == step
+
+
+def has_lost_manifest(store: Store) -> bool:
+    """Whether a checkpoint's other files are here, and no unfinished save or deletion says why."""
+    if store.has(keys.METADATA) or has_bookkeeping(store):
+        return False
+    # A save in place may have begun, or even committed, during the look.
+    found = inventory_for(store, CHECKPOINT)
+    return found is not None and not has_bookkeeping(store) and not store.has(keys.METADATA)
 
 
 def require_sound(

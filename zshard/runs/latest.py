@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from zshard.errors import CheckpointNotFoundError, ZshardError, warn
 from zshard.formats.native.reader import open_stored
@@ -15,7 +15,11 @@ from zshard.runs.folder import RunFolder, Step
 from zshard.spec import keys
 from zshard.tree import trees
 
-_PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 600
+
+
+class _Latest(NamedTuple):
+    number: int
 
 
 def load_latest(run: RunFolder, state: object, keywords: dict[str, Any]) -> object:
@@ -23,7 +27,7 @@ def load_latest(run: RunFolder, state: object, keywords: dict[str, Any]) -> obje
     if isinstance(keywords["select"], Iterator):  # a second attempt needs it too
         keywords = keywords | {"select": list(keywords["select"])}
     first = step = _latest(run)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS
     touched: Step | None = None  # the last step whose values may be in the state
     while True:
         try:
@@ -53,11 +57,13 @@ def load_latest(run: RunFolder, state: object, keywords: dict[str, Any]) -> obje
 
 
 def load_agreed(
-    run: RunFolder, peers: Peers, state: object, step: int | None, keywords: Keywords
+    run: RunFolder, peers: Peers, state: object, step: int | None, given: Keywords
 ) -> object:
     """Load the step that all ranks give, or else the latest that the first rank finds."""
-    number = peers.choose_step(None if step is None else int(step), lambda: _latest(run).number)
-    loaded = load_among(peers, run.path(number), state, keywords)
+    peers.require_same_step(step, fallback=False)
+    if (number := step) is None:
+        number = peers.from_first_rank(_Latest, lambda: _Latest(_latest(run).number)).number
+    loaded = load_among(peers, run.path(number), state, given)
     if step is None and _may_be_foreign(run, number):
         raise _gone(run, number, "a collective load does not start again")
     return loaded
@@ -65,10 +71,14 @@ def load_agreed(
 
 def _latest(run: RunFolder) -> Step:
     if (step := run.latest()) is None:
-        raise CheckpointNotFoundError(
-            f"no step has been saved in {run.store.where()}; check latest() before loading"
-        )
+        raise no_steps(run)
     return step
+
+
+def no_steps(run: RunFolder) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(
+        f"no step has been saved in {run.store.where()}; check latest() before loading"
+    )
 
 
 def _may_be_foreign(run: RunFolder, step: int) -> bool:

@@ -15,9 +15,11 @@ from zshard.loading.load import load_sharded
 from zshard.loading.peers import Peers, peers_in
 from zshard.runs.best import best_step
 from zshard.runs.damage import Damage
+from zshard.runs.fallback import load_sound
 from zshard.runs.folder import RunFolder
 from zshard.runs.latest import load_agreed, load_latest
 from zshard.runs.policy import Policy
+from zshard.runs.removal import clear_if_damaged, delete_step
 from zshard.runs.retention import Retention
 from zshard.runs.schedule import Schedule
 from zshard.saving.report import SaveReport
@@ -28,7 +30,7 @@ from zshard.storage.locate import Location, StorageOptions, locate
 
 
 class CheckpointManager:
-    """Saves steps to `path/<step>`, finds the latest, and deletes old ones.
+    """Saves steps to `path/<step>`, finds the latest and the best, and deletes old ones.
 
     Every rank makes its own manager and calls `save` on it. An old step is deleted only after a
     new one has committed, and files that zshard did not write are never deleted.
@@ -121,7 +123,11 @@ class CheckpointManager:
         metrics: Mapping[str, Any] | None = None,
         **options: object,
     ) -> SaveReport:
-        """Save a step as `save_sharded` does, with its options, and then delete old steps."""
+        """Save a step as `save_sharded` does, with its options, and then delete old steps.
+
+        `metrics` are numbers or one-element tensors by name, and the first rank's are stored.
+        A step that exists needs `overwrite=True`, unless it is damaged.
+        """
         keywords = self._keywords("save", save_sharded, options)
         return saver.save(self._request(step, state, metrics, keywords))
 
@@ -141,26 +147,54 @@ class CheckpointManager:
         """Wait for the background save, and raise its failure if nobody has seen it."""
         saver.wait()
 
-    def load(self, state: Any = None, *, step: int | None = None, **options: Any) -> Any:
-        """Load a step, by default the latest, as `load_sharded` does, with its options."""
-        if options.get("collective"):
+    def load(
+        self, state: Any = None, *, step: int | None = None, fallback: bool = False, **options: Any
+    ) -> Any:
+        """Load a step, by default the latest, as `load_sharded` does, with its options.
+
+        With `fallback=True`, check the step first, and if it is damaged, warn and go on to the
+        next older one. That is a collective load: every rank calls it, and all get the same step.
+        If none is sound, it raises `CorruptCheckpointError`, and the state is unchanged.
+        """
+        if fallback or options.get("collective"):
             peers = peers_in(options.get("group"), collective=True)
-            return peers.run(partial(self._load_among, peers, state, step, options))
+            return peers.run(partial(self._load_among, peers, state, step, fallback, options))
         keywords = self._keywords("load", load_sharded, options)
         saver.settle()
         if step is None:
             return load_latest(self._run, state, keywords)
         return load_sharded(self.path(step), state, **keywords)
 
+    def delete(self, step: int) -> None:
+        """Delete a step, sound or damaged, once any background save has ended.
+
+        One rank may call it, or all. A step that is not there is no error.
+        """
+        self.path(step)  # refuses what is not a step
+        saver.settle()
+        self._retention.forget(int(step))
+        delete_step(self._run, int(step))
+
     def _load_among(
-        self, peers: Peers, state: object, step: int | None, options: dict[str, object]
+        self,
+        peers: Peers,
+        state: object,
+        step: int | None,
+        fallback: bool,
+        options: dict[str, object],
     ) -> object:
         keywords = self._keywords("load", load_sharded, options)
         del keywords["collective"]
+        given = LoadKeywords(**keywords)
+        if fallback not in (True, False):
+            raise UnsupportedValueError(f"fallback= takes True or False, not {fallback!r}")
         saver.settle()
         if step is not None:
             self.path(step)  # refuses what is not a step
-        return load_agreed(self._run, peers, state, step, LoadKeywords(**keywords))
+            step = int(step)
+        if fallback:
+            return load_sound(self._run, self._damage, peers, state, step, given)
+        return load_agreed(self._run, peers, state, step, given)
 
     def _keywords(
         self, verb: str, function: Callable[..., object], options: dict[str, object]
@@ -183,10 +217,16 @@ class CheckpointManager:
             state,
             Keywords.among(keywords),
             check=partial(self.path, step),  # so that a bad step fails on every rank
+            before_writing=lambda: clear_if_damaged(
+                self._run, self._damage, int(step), overwrite=bool(keywords["overwrite"])
+            ),
             after_commit=lambda: self._retention.tidy(int(step)),
             metrics=metrics,
             default_base=BaseChoice(self._run.store, self._base) if self._incremental else None,
         )
 
     def _base(self) -> str | None:
-        return None if (latest := self.latest()) is None else str(latest)
+        step = self._run.latest()
+        while step is not None and self._damage.is_known(step.number):
+            step = self._run.before(step.number)
+        return None if step is None else str(step.number)

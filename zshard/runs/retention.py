@@ -12,11 +12,13 @@ from contextlib import contextmanager
 from enum import Enum, auto
 
 from zshard.errors import MismatchError, ZshardError, listing, warn
+from zshard.formats.native.deleting import delete_checkpoint
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.runs.best import Ranking
 from zshard.runs.damage import Damage
 from zshard.runs.folder import RunFolder
 from zshard.runs.policy import Metrics, Policy
+from zshard.runs.removal import left_behind
 from zshard.storage.commit.janitor import Janitor
 
 
@@ -75,6 +77,10 @@ class Retention:
             step for step in self._expired(newest, len(steps)) if dry_run or self._delete(step)
         ]
         return sorted(deleted), list(dict.fromkeys(self._warnings))
+
+    def forget(self, step: int) -> None:
+        """Say that a step has been deleted."""
+        self._found.pop(step, None)
 
     def _look(self, number: int) -> None:
         """Note what a folder holds, and clean it if a crash left that."""
@@ -183,11 +189,8 @@ class Retention:
     def _delete(self, step: int) -> bool:
         self._found[step] = _Found.UNKNOWN
         with self._only_warning(f"could not delete step {step}"):
-            if left := self._run.child(step).commits.delete(CHECKPOINT):
-                self._warnings.append(
-                    f"deleted step {step}, but left files that zshard did not write: "
-                    f"{listing(left)}"
-                )
+            if left := delete_checkpoint(self._run.child(step)):
+                self._warnings.append(left_behind(step, left))
             return True
         return False
 
