@@ -22,14 +22,26 @@ class Call(NamedTuple):
     in_lockstep: bool = False  # its caller waits for all ranks, and did so in that save too
     after_interrupt: bool = False  # this rank's last call was interrupted
     is_load: bool = False  # a load has no URL here, since the ranks compare what they have opened
+    is_vote: bool = False  # on which step is due
 
     @property
     def in_words(self) -> str:
-        return "the load" if self.is_load else f"the save to {self.url!r}"
+        return f"the save to {self.url!r}" if self.verb == "save" else f"the {self.verb}"
 
     @property
     def verb(self) -> str:
-        return "load" if self.is_load else "save"
+        return "load" if self.is_load else "vote on a due step" if self.is_vote else "save"
+
+    @property
+    def advice_on_absence(self) -> str:
+        if self.is_vote:
+            return "Every rank must ask its manager's due() about every step"
+        if self.is_load:
+            return "Every rank must call it with collective=True"
+        return (
+            "Every rank must call it; to save from one process alone, pass collective=False, "
+            "and to wait longer, timeout="
+        )
 
     def differs_from(self, other: Call) -> bool:
         """Whether the two are certain to be different saves."""

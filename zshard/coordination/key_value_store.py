@@ -56,12 +56,16 @@ class Prefixed:
         return self._store.delete_key(self._prefix + key)
 
 
+class StoreLost(RankTimeoutError):
+    """The process that hosts the store is gone."""
+
+
 @contextmanager
 def in_contact() -> Iterator[None]:
     """Report the loss of the key-value store as the loss of a rank."""
     try:
         yield
     except RuntimeError as error:
-        raise RankTimeoutError(
+        raise StoreLost(
             f"lost the process group's store, so the rank that hosts it has died: {error}"
         ) from error

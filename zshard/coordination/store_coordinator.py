@@ -184,11 +184,10 @@ class StoreCoordinator(Coordinator):
         if not is_first and self._poll(key, min(self._timeout, 10 * _PARTING_SECONDS)):
             return
         missing = [self.members[rank] for rank in absent()] if is_first else []
-        advice = "to save from one process alone, pass collective=False, and to wait longer, "
         raise RankTimeoutError(
             f"the {self.call.verb} made no progress for {self._timeout:g} s, waiting for "
-            f"{f'rank {listing(missing)}' if missing else 'another rank'}. Every rank must call it"
-            + (" with collective=True" if self.call.is_load else f"; {advice}timeout=")
+            f"{f'rank {listing(missing)}' if missing else 'another rank'}. "
+            + self.call.advice_on_absence
         )
 
     def _poll(self, key: str, seconds: float) -> bool:

@@ -1,7 +1,10 @@
 """This process's place among the ranks, found without importing torch."""
 
 import hashlib
+import itertools
+from contextlib import suppress
 from typing import cast
+from weakref import WeakKeyDictionary
 
 from zshard.coordination.key_value_store import KeyValueStore, in_contact
 from zshard.errors import UnsupportedValueError
@@ -29,3 +32,35 @@ def store_of(members: tuple[int, ...], prefix: str) -> KeyValueStore:
     with in_contact():
         # torch's annotations promise less than its stores do.
         return cast(KeyValueStore, groups.key_value_store(f"{prefix}/{digest}"))
+
+
+def connection_to(members: tuple[int, ...], prefix: str) -> KeyValueStore:
+    """Like `store_of`, but it still answers while another thread waits for a key of torch's."""
+    store = store_of(members, prefix)
+    with suppress(AttributeError, RuntimeError):  # older versions of torch, and custom stores
+        return cast(KeyValueStore, store.clone())  # type: ignore[attr-defined]
+    return store
+
+
+class World:
+    """Stands for the default process group, from its start until it is destroyed."""
+
+    def __init__(self) -> None:
+        self.serials = itertools.count()  # for things that all its ranks make in one order
+
+    def is_current(self) -> bool:
+        return current_world() is self
+
+
+_worlds: WeakKeyDictionary[object, World] = WeakKeyDictionary()  # by the group's store
+
+
+def current_world() -> World | None:
+    if optional.is_imported():
+        from zshard.handlers.torch import compat, groups
+
+        with suppress(KeyError, ValueError):  # another thread is destroying it
+            if groups.is_initialized():
+                store = compat.default_store()
+                return _worlds.get(store) or _worlds.setdefault(store, World())
+    return None
