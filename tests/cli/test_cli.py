@@ -1,4 +1,3 @@
-import json
 import socket
 import subprocess
 import sys
@@ -30,21 +29,13 @@ EXPECTED = zshard.Sharding(
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def run(command):
     model = {"w": in_shards(np.ones((4, 8), "f4"), [2]), "fused": np.arange(8.0)}
     zshard.save_sharded(
         "a", {"model": model, "step": 3}, attrs={"loss": float("inf"), "[red]": "\x1b[2J"}
     )
     Path("tp.toml").write_text(TOML)
-
-    def run(command, code=0):
-        assert main(command.split()) == code
-        out, err = capsys.readouterr()
-        assert (out + err).replace("\n", "").isprintable()
-        return json.loads(out, parse_constant=pytest.fail) if "--json" in command else out + err
-
-    return run
+    return command
 
 
 def test_inspect(run):
@@ -100,6 +91,33 @@ def test_advice_is_given_as_flags_that_can_be_typed(run, capsys):
     Path("config.json").write_text('{"model_type": "x"}')
     main(["export", "a", "hf", "--select", "model", "--file", "config.json"])
     assert "pass --select 'model' and --rename 'model/='" in capsys.readouterr().err
+
+
+def test_exclude_goes_wherever_select_does(run):
+    assert list(run("plan a --sharding tp.toml --exclude *fused --json")["rules"]) == ["model/w"]
+    report = run("reshard a b --exclude */w --json")
+    assert (list(report["tensors"]), report["values"]) == (["model/fused"], {"step": 3})
+    assert run("diff a b --json", 1)["only_in_first"] == ["model/w"]
+    assert run("diff a b --exclude model/w --json")["same"] == ["model/fused", "step"]
+    assert run("diff b a --exclude model/w --json")["equal"]
+    names = "--select model --rename model/= --exclude model/fused"
+    assert list(run(f"export a hf {names} --json")["tensors"]) == ["w"]
+    run("export a whole --select model --rename model/=")
+    assert run(f"diff a whole {names} --json")["same"] == ["w"]
+
+
+def test_an_exclude_that_does_nothing_or_everything_is_refused(run):
+    message = run("reshard a b --exclude model/w --exclude model/fuse", 2)
+    assert "--exclude 'model/fuse' matches nothing" in message and "'model/fused'" in message
+    assert "leaves nothing" in run("reshard a b --select model --exclude model/*", 2)
+    assert "leaves nothing" in run("diff a a --exclude *", 2)
+    assert not Path("b").exists()
+
+
+def test_what_is_excluded_is_not_read(command):
+    zshard.save_sharded("a", {"w": np.ones(2), "long": list(range(5000))})
+    next(Path("a").glob("_zshard-*/rank.0/zarr.json")).unlink()
+    assert command("reshard a b --exclude long --json")["values"] == {}
 
 
 def test_bad_requests(run):

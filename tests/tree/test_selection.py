@@ -15,7 +15,7 @@ from tests.models import Model, train, training_state
 from tests.support import assert_same
 from zshard import MismatchError
 from zshard.tree.patterns import Patterns
-from zshard.tree.selection import Selection
+from zshard.tree.selection import Excluding, Selection
 
 
 @settings(max_examples=500)
@@ -168,3 +168,23 @@ def test_a_function_sees_the_names_inside_a_per_rank_value_and_takes_all_or_none
     assert (loaded["step"], loaded["loader"].value) == (5, {"at": 0, "epoch": 0})
     with pytest.raises(MismatchError, match="only some of the names in 'loader'"):
         zshard.load_sharded(path, state(0), select=lambda n: n == "loader/at")
+
+
+@pytest.mark.parametrize(
+    ("select", "exclude", "expected"),
+    [
+        (None, ["a/"], {"b": [{"x": 3}, {"x": 4}]}),
+        (None, ["*x"], {"a": {"y": 2}}),
+        (["a"], ["a/x", "b"], {"a": {"y": 2}}),
+        (["b"], ["b/0"], {"b": {1: {"x": 4}}}),
+        (["b"], ["b/1", "b/1/x"], {"b": {0: {"x": 3}}}),
+    ],
+)
+def test_exclusion_wins_and_leaves_every_other_name_as_it_was(select, exclude, expected):
+    tree = {"a": {"x": 1, "y": 2}, "b": [{"x": 3}, {"x": 4}]}
+    assert Selection(Excluding(select, exclude)).apply(tree) == expected
+
+
+def test_exclusion_alone_covers_names_that_no_renaming_gives():
+    selection = Selection(Excluding(None, ["old/x"]), {"old/": "new/"})
+    assert [selection.covers(n) for n in ("new/x", "new/y", "old/y")] == [False, True, True]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,6 +16,7 @@ from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import CorruptCheckpointError, StorageError, UnsupportedValueError
 from zshard.formats.contents import Contents, LargeValue, RankValues
+from zshard.formats.native.array import StoredArray
 from zshard.geometry.box import Shape
 from zshard.spec import keys, limits
 from zshard.spec.hierarchy import is_equivalent
@@ -41,6 +42,41 @@ class _Chunk(NamedTuple):
 class _Finding(NamedTuple):
     subject: int | str  # an array's number, or a name
     reason: str
+
+
+class SoundChunks:
+    """The chunks that the last checkpoint had sound. The next need not read those that it shares.
+
+    The steps of an incremental run share files by hard links, which only a folder has.
+    """
+
+    def __init__(self) -> None:
+        self._sound: set[Hashable] = set()
+        self._marks: list[tuple[int, Hashable]] = []
+
+    def others(self, chunks: list[_Chunk], store: Store) -> list[_Chunk]:
+        """Those of a checkpoint's chunks that have to be read."""
+        files = {file.key: file[1:] for file in store.statuses()} if store.is_folder else {}
+        marks = [_mark(chunk, files) for chunk in chunks]
+        pairs = list(zip(chunks, marks, strict=True))
+        self._marks = [(chunk.number, mark) for chunk, mark in pairs if mark is not None]
+        return [chunk for chunk, mark in pairs if mark not in self._sound]
+
+    def settle(self, damaged: Container[int | str]) -> None:
+        self._sound = {mark for number, mark in self._marks if number not in damaged}
+
+
+def _mark(chunk: _Chunk, files: Mapping[str, Hashable]) -> Hashable:
+    """Equal only for the same bytes of the same files, checked against the same expectations."""
+    array = chunk.array
+    if not files or not isinstance(array, StoredArray):
+        return None
+    try:
+        extent, footer = array.locate(chunk.position)
+    except (CorruptCheckpointError, StorageError):
+        return None  # reading it will say why
+    held_in = files.get(extent.key), files.get(footer.key or extent.key)
+    return held_in, extent.offset, extent.size, array.entry.spec, chunk.position, footer.identity
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +109,9 @@ class VerifyReport(Shown):
         return Display(title, facts, ["name", "damage"], list(self.damaged.items()))
 
 
-def verify(contents: Contents, client: Client | None, progress: Progress) -> VerifyReport:
+def verify(
+    contents: Contents, client: Client | None, progress: Progress, known: SoundChunks | None = None
+) -> VerifyReport:
     damaged: dict[str, str] = {}
     names: dict[Array, dict[str, None]] = {}
     unchecked: list[str] = []
@@ -82,26 +120,53 @@ def verify(contents: Contents, client: Client | None, progress: Progress) -> Ver
         damaged["(metadata)"] = f"{where} has changed or gone since it was opened; open it again"
     _gather(contents.tree, (), names, damaged, unchecked)
     arrays, store = list(names), contents.store
-    chunks = [
-        _Chunk(n, array, at) for n, array in enumerate(arrays) for at in array.grid.positions()
-    ]
-    work: list[Work[Sequence[_Finding]]] = [
-        Work(partial(_check_chunks, batch), sum(chunk.nbytes for chunk in batch))
-        for batch in batched(chunks, lambda chunk: chunk.nbytes, store.task_bytes)
-    ]
+    chunks = _chunks_of(arrays)
+    if known is not None:
+        chunks = known.others(chunks, store)
+    work = _chunk_work(chunks, store, _check_whole)
     for files in batched(contents.metadata().items(), lambda _: 0, store.task_bytes):
         work.append(Work(partial(_check_metadata, store, files), 0))
-    total = sum(array.nbytes for array in arrays)
-    with reporting(progress, "verify", total) as advance:
-        findings = run("verify", work, threads=store.read_threads, client=client, advance=advance)
+    findings = _run(work, store, client, progress)
     if contents.save_id is not None:  # the files of other formats have no checksums
         checks = [Work(partial(_check_file, contents.files, name), 0) for name in contents.files]
-        findings += run("verify", checks, threads=store.read_threads)
-    for subject, reason in (finding for batch in findings for finding in batch):
+        findings += _run(checks, store, None, None)
+    if known is not None:
+        known.settle({subject for subject, _ in findings})
+    for subject, reason in findings:
         for name in names[arrays[subject]] if isinstance(subject, int) else [subject]:
             damaged.setdefault(name, reason)
     unchecked += [name for array in arrays if not array.has_checksums for name in names[array]]
+    total = sum(chunk.nbytes for chunk in chunks)
     return VerifyReport(damaged, [name for name in unchecked if name not in damaged], total)
+
+
+def unloadable(
+    arrays: Sequence[Array], store: Store, client: Client | None, progress: Progress
+) -> dict[Array, str]:
+    """The arrays that a load would fail on, and why. Only other Zarr readers mind other damage."""
+    findings = _run(_chunk_work(_chunks_of(arrays), store, _check_used), store, client, progress)
+    return {arrays[int(number)]: reason for number, reason in reversed(findings)}
+
+
+def _chunks_of(arrays: Sequence[Array]) -> list[_Chunk]:
+    return [_Chunk(n, array, at) for n, array in enumerate(arrays) for at in array.grid.positions()]
+
+
+def _chunk_work(
+    chunks: list[_Chunk], store: Store, check: Callable[[_Chunk], None]
+) -> list[Work[list[_Finding]]]:
+    return [
+        Work(partial(_check_chunks, check, batch), sum(chunk.nbytes for chunk in batch))
+        for batch in batched(chunks, lambda chunk: chunk.nbytes, store.task_bytes)
+    ]
+
+
+def _run(
+    work: list[Work[list[_Finding]]], store: Store, client: Client | None, progress: Progress
+) -> list[_Finding]:
+    with reporting(progress, "verify", sum(task.nbytes for task in work)) as advance:
+        found = run("verify", work, threads=store.read_threads, client=client, advance=advance)
+    return [finding for batch in found for finding in batch]
 
 
 def _gather(
@@ -133,10 +198,22 @@ def _gather(
                 damaged.setdefault(name, str(error))
 
 
-def _check_chunks(chunks: list[_Chunk], advance: Advance) -> list[_Finding]:
+def _check_whole(chunk: _Chunk) -> None:
+    chunk.array.verify(chunk.position)
+
+
+def _check_used(chunk: _Chunk) -> None:
+    """A format with no checksums of zshard's may still have a check of its own."""
+    kind = Array if chunk.array.has_checksums else type(chunk.array)
+    kind.verify(chunk.array, chunk.position)
+
+
+def _check_chunks(
+    check: Callable[[_Chunk], None], chunks: list[_Chunk], advance: Advance
+) -> list[_Finding]:
     findings = []
     for chunk in chunks:
-        findings += _damage(chunk.number, partial(chunk.array.verify, chunk.position))
+        findings += _damage(chunk.number, partial(check, chunk))
         advance(chunk.nbytes)
     return findings
 
@@ -149,10 +226,15 @@ def _damage(subject: int | str, read: Callable[[], object]) -> list[_Finding]:
     try:
         read()
     except (CorruptCheckpointError, StorageError) as error:
-        if isinstance(error, StorageError) and error.errno not in (errno.EIO, errno.EISDIR):
-            raise  # an outage says nothing about the data
+        if is_outage(error):
+            raise
         return [_Finding(subject, str(error))]
     return []
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether the store failed in a way that says nothing about the data."""
+    return isinstance(error, StorageError) and error.errno not in (errno.EIO, errno.EISDIR)
 
 
 def _check_metadata(

@@ -1,19 +1,15 @@
-"""The commands' arguments and flags."""
+"""The commands' arguments and flags. It imports nothing of zshard's, so `--help` need not."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from typing import TypeAlias
-
-import zshard
-from zshard.cli import commands
-from zshard.engine.executor.compiled import executor_name
 
 Add: TypeAlias = Callable[..., object]
 
 _EXIT_CODES = """exit codes:
   0    done, and nothing is wrong
-  1    verify found damage, or diff found a difference
+  1    verify found damage, diff found a difference, or salvage left something out
   2    the arguments, a path or the sharding file is wrong
   3    the storage, the stored data or the cluster failed
   130  interrupted"""
@@ -25,6 +21,8 @@ _FILE = (
     "also copy in this file, this folder's contents or what this quoted glob matches, in place of "
     "the source's files of those names; may be repeated"
 )
+_ANY_FORMAT = "a checkpoint: zshard, safetensors, DCP, torch.save or Zarr"
+_OR_RUN = f"{_ANY_FORMAT}; or a run's folder"
 _SHARDING_FILE = "a TOML or JSON file with mesh and rules"
 
 
@@ -48,6 +46,7 @@ def _pairs(add: Add, flag: str, dest: str, metavar: str, about: str) -> None:
 
 def _names(add: Add) -> None:
     add("--select", action="append", metavar="PATTERN", help="only these names; may be repeated")
+    add("--exclude", action="append", metavar="PATTERN", help="not these names; may be repeated")
     _pairs(add, "--rename", "rename", "OLD=NEW", "replace a prefix of names; may be repeated")
 
 
@@ -59,58 +58,83 @@ def _job(add: Add) -> None:
 def _second_path(add: Add, name: str, about: str) -> None:
     add(name, help=about)
     _pairs(add, "--dst-storage-option", "dst_storage_options", "KEY=VALUE", "for the second path")
-    _names(add)
     _job(add)
 
 
 def _output(add: Add, overwrite: str) -> None:
     _second_path(add, "dst", "where to write")
-    add("--dtype", action="append", metavar="[PATTERN=]DTYPE", help=_DTYPE)
     add("--overwrite", action="store_true", help=f"atomically replace {overwrite}")
 
 
-def parser() -> ArgumentParser:
+def _conversion(add: Add, overwrite: str) -> None:
+    _output(add, overwrite)
+    _names(add)
+    add("--dtype", action="append", metavar="[PATTERN=]DTYPE", help=_DTYPE)
+
+
+def _retention(add: Add) -> None:
+    add("--keep-last", type=int, metavar="N", help="keep the newest N steps")
+    add("--keep-every", type=int, metavar="N", help="keep the steps that are multiples of N")
+    add("--keep-best", type=int, metavar="N", help="keep the N steps with the best --metric")
+    add("--metric", metavar="NAME", help="a name in the metrics that the steps were saved with")
+    add("--mode", choices=["min", "max"], default="min", help="which is best (default: min)")
+    add("--dry-run", action="store_true", help="list what would be deleted, and delete nothing")
+
+
+def parser(version: str) -> ArgumentParser:
     top = ArgumentParser(
         prog="zshard",
-        description="Look into, check and convert model checkpoints.",
+        description="Look into, check, convert and manage model checkpoints.",
         epilog=_EXIT_CODES,
         formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    version = f"zshard {zshard.__version__} ({executor_name()})"
     top.add_argument("--version", action="version", version=version)
     verbs = top.add_subparsers(required=True, metavar="COMMAND")
 
-    def verb(run: Callable[[Namespace], commands.Outcome], about: str) -> Add:
-        sub = verbs.add_parser(run.__name__, help=about, description=about, allow_abbrev=False)
-        sub.set_defaults(run=run, scheduler=None, no_progress=False)
+    def verb(name: str, about: str, path: str = _ANY_FORMAT, nargs: str | None = None) -> Add:
+        sub = verbs.add_parser(name, help=about, description=about, allow_abbrev=False)
+        sub.set_defaults(command=name, scheduler=None, no_progress=False)
         add = sub.add_argument
-        add("path", help="a checkpoint: zshard, safetensors, DCP, torch.save or Zarr")
+        add("path", nargs=nargs, help=path)
         add("--json", action="store_true", help="print the report as JSON")
         _pairs(add, "--storage-option", "storage_options", "KEY=VALUE", "for an object store")
         return add
 
-    add = verb(commands.inspect, "list a checkpoint's tensors, values and files")
+    add = verb("inspect", "list a checkpoint's tensors, values and files", _OR_RUN)
     add("--all", action="store_true", help="one row for each tensor, without folding layers")
 
-    _job(verb(commands.verify, "check every byte against its checksum"))
+    _job(verb("verify", "check every byte against its checksum", _OR_RUN))
 
-    add = verb(commands.diff, "compare two checkpoints")
+    add = verb("diff", "compare two checkpoints")
     _second_path(add, "other", "the checkpoint to compare with")
+    _names(add)
 
-    add = verb(commands.plan, "show what a load onto a sharding would read")
+    add = verb("plan", "show what a load onto a sharding would read")
     add("--sharding", metavar="FILE", required=True, help=_SHARDING_FILE)
     add("--rank", type=int, help="plan for one rank, not for all")
     _names(add)
 
-    add = verb(commands.reshard, "copy to a new zshard checkpoint")
+    add = verb("reshard", "copy to a new zshard checkpoint")
     add("--sharding", metavar="FILE", help=_SHARDING_FILE)
     add("--compression", choices=["lz4", "zstd"])
     add("--layout", choices=["plain", "packed"], default="plain")
-    _output(add, "an earlier checkpoint")
+    _conversion(add, "an earlier checkpoint")
 
-    add = verb(commands.export, "write a safetensors folder, with its config and tokenizer")
+    add = verb("export", "write a safetensors folder, with its config and tokenizer")
     add("--file", action="append", default=[], metavar="PATH", help=_FILE)
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")
-    _output(add, "an earlier export, and keep files that were added or edited since")
+    _conversion(add, "an earlier export, and keep files that were added or edited since")
+
+    verb("ls", "list a run's steps", "a run's folder, a folder of checkpoints, or one checkpoint")
+    verb("du", "show stored bytes, with shared files counted once", "runs or checkpoints", "+")
+
+    add = verb("cp", "copy byte for byte, verified", "a zshard checkpoint, or a run's folder")
+    _output(add, "an earlier checkpoint")
+
+    verb("rm", "delete checkpoints, and no one else's files", "zshard checkpoints", "+")
+    _retention(verb("prune", "delete the steps that no rule keeps", "a run's folder"))
+
+    add = verb("salvage", "copy all that is sound in a damaged checkpoint, and list the rest")
+    _output(add, "an earlier checkpoint")
     return top

@@ -1,47 +1,33 @@
-"""What each command does. It returns a view, the same for `--json`, and whether all is well."""
+"""The commands that compare and convert: diff, plan, reshard, export and salvage."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from argparse import Namespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import zshard
-from zshard.browse.display import Display, summary
+from zshard.browse.display import Display, count
+from zshard.cli.inspecting import described
+from zshard.cli.outcome import Outcome
 from zshard.cli.sharding_file import read_sharding
+from zshard.jobs.salvage import salvage as salvage_job
+from zshard.tree.selection import Excluding, Select
 
-
-class Outcome(NamedTuple):
-    view: Display
-    json: object
-    clean: bool = True
-
-
-def jsonable(value: object) -> object:
-    """Strict JSON. What it cannot hold, such as infinity or bytes, becomes text."""
-    if isinstance(value, dict):
-        return {str(key): jsonable(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(jsonable, value))
-    if isinstance(value, float) and math.isfinite(value):
-        return value
-    if value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 2**1023):
-        return value
-    return summary(value)
-
-
-def _open(args: Namespace) -> zshard.Checkpoint:
-    return zshard.open(args.path, storage_options=args.storage_options)
+_JOB_OPTIONS = "client", "progress", "storage_options", "dst_storage_options"
 
 
 def _given(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names}
 
 
+def _select(args: Namespace) -> Select:
+    patterns: list[str] | None = args.select
+    return Excluding(patterns, args.exclude) if args.exclude else patterns
+
+
 def _job(args: Namespace) -> dict[str, Any]:
-    stores = "storage_options", "dst_storage_options"
-    return _given(args, "select", "rename", "client", "progress", *stores)
+    return {"select": _select(args), **_given(args, "rename", *_JOB_OPTIONS)}
 
 
 def _dtype(args: Namespace) -> str | dict[str, str | None] | None:
@@ -58,41 +44,6 @@ def _dtype(args: Namespace) -> str | dict[str, str | None] | None:
     return rules
 
 
-def _described(checkpoint: zshard.Checkpoint, folded: bool = True) -> Outcome:
-    tensors = {
-        name: {
-            "shape": w.shape,
-            "dtype": w._array.dtype.name,
-            "chunks": w.chunks,
-            "bytes": w.nbytes,
-        }
-        for name, w in checkpoint.items()
-    }
-    report = {
-        "path": checkpoint.path,
-        "format": checkpoint._contents.format,
-        "world_size": checkpoint.world_size,
-        "bytes": checkpoint.nbytes,
-        "attrs": checkpoint._contents.attrs,
-        "tensors": tensors,
-        "values": checkpoint._values(),
-        "files": list(checkpoint.files),
-    }
-    return Outcome(checkpoint._display(folded), report)
-
-
-def inspect(args: Namespace) -> Outcome:
-    return _described(_open(args), folded=not args.all)
-
-
-def verify(args: Namespace) -> Outcome:
-    try:
-        report = _open(args).verify(client=args.client, progress=args.progress)
-    except zshard.CorruptCheckpointError as error:
-        report = zshard.VerifyReport({"(metadata)": str(error)}, [], 0)
-    return Outcome(report._display(), {"ok": report.ok, **dataclasses.asdict(report)}, report.ok)
-
-
 def diff(args: Namespace) -> Outcome:
     report = zshard.diff(args.path, args.other, **_job(args))
     return Outcome(
@@ -101,8 +52,8 @@ def diff(args: Namespace) -> Outcome:
 
 
 def plan(args: Namespace) -> Outcome:
-    made = _open(args).plan(
-        read_sharding(args.sharding), **_given(args, "rank", "select", "rename")
+    made = zshard.open(args.path, storage_options=args.storage_options).plan(
+        read_sharding(args.sharding), select=_select(args), **_given(args, "rank", "rename")
     )
     fields = ("bytes_needed", "bytes_read", "requests", "rules")
     return Outcome(made._display(), {field: getattr(made, field) for field in fields})
@@ -112,7 +63,7 @@ def reshard(args: Namespace) -> Outcome:
     sharding = None if args.sharding is None else read_sharding(args.sharding)
     options = _given(args, "compression", "layout", "overwrite")
     options["dtype"] = _dtype(args)
-    return _written(zshard.reshard(args.path, args.dst, sharding, **options, **_job(args)))
+    return written(zshard.reshard(args.path, args.dst, sharding, **options, **_job(args)))
 
 
 def export(args: Namespace) -> Outcome:
@@ -120,9 +71,20 @@ def export(args: Namespace) -> Outcome:
     options["dtype"] = _dtype(args)
     zshard.export(args.path, args.dst, files=args.file, **options, **_job(args))
     stores = args.dst_storage_options or args.storage_options
-    return _written(zshard.open(args.dst, storage_options=stores))
+    return written(zshard.open(args.dst, storage_options=stores))
 
 
-def _written(checkpoint: zshard.Checkpoint) -> Outcome:
-    view, report, _ = _described(checkpoint)
+def salvage(args: Namespace) -> Outcome:
+    options = _given(args, "overwrite", *_JOB_OPTIONS)
+    checkpoint, lost, unchecked = salvage_job(args.path, args.dst, **options)
+    view, report, *_ = written(checkpoint)
+    facts = [*view.facts, ("lost", count(len(lost), "name") if lost else "nothing")]
+    if unchecked:
+        facts.append(("unchecked", f"{count(len(unchecked), 'name')} with no checksums"))
+    view = Display(view.title, facts, ["lost", "why"], list(lost.items()))
+    return Outcome(view, {**report, "lost": lost, "unchecked": unchecked}, clean=not lost)
+
+
+def written(checkpoint: zshard.Checkpoint) -> Outcome:
+    view, report, *_ = described(checkpoint)
     return Outcome(Display(f"Wrote {view.title}", view.facts[:2]), report)

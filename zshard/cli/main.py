@@ -9,27 +9,48 @@ import signal
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import zshard
 from zshard.browse.display import printable
-from zshard.cli import commands
+from zshard.cli import commands, inspecting, listing, managing, usage
 from zshard.cli.arguments import parser
+from zshard.cli.outcome import Outcome, jsonable
+from zshard.engine.executor.compiled import executor_name
 
 if TYPE_CHECKING:
     from distributed import Client
 
 FOUND, BAD_REQUEST, FAILED, INTERRUPTED = 1, 2, 3, 130
+_COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
+    "inspect": inspecting.inspect,
+    "verify": inspecting.verify,
+    "diff": commands.diff,
+    "plan": commands.plan,
+    "reshard": commands.reshard,
+    "export": commands.export,
+    "salvage": commands.salvage,
+    "ls": listing.ls,
+    "du": usage.du,
+    "cp": managing.cp,
+    "rm": managing.rm,
+    "prune": managing.prune,
+}
 # Messages name Python's keywords, which here are flags.
 _FLAGS = {
     "overwrite=True": "--overwrite",
     "select=": "--select ",
+    "exclude=": "--exclude ",
     "rename=": "--rename",
     "dtype=": "--dtype",
     "files=": "--file",
     "max_shard_size=": "--max-shard-size",
+    "keep_last=": "--keep-last",
+    "keep_every=": "--keep-every",
+    "keep_best=": "--keep-best",
+    "metric=": "--metric",
     "layout='packed'": "--layout packed",
 }
 _KEYWORD = re.compile(rf"(?<![^ ])({'|'.join(_FLAGS)})")
@@ -69,20 +90,25 @@ def _run(args: Namespace) -> int:
             setattr(args, name, dict(pairs))
     args.progress = sys.stderr.isatty() and not args.no_progress
     with _connected(args.scheduler) as args.client:
-        outcome = args.run(args)
-    text = (
-        json.dumps(commands.jsonable(outcome.json), indent=2) if args.json else outcome.view.text()
-    )
+        outcome = _COMMANDS[args.command](args)
+    text = json.dumps(jsonable(outcome.json), indent=2) if args.json else outcome.view.text()
     try:
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0 if outcome.clean else FOUND
+    return max([0 if outcome.clean else FOUND, *map(_report, outcome.errors)])
+
+
+def _report(error: zshard.ZshardError) -> int:
+    """Say what went wrong, and return the exit code for it."""
+    _say("error", error)
+    failed = isinstance(error, zshard.StorageError | zshard.CorruptCheckpointError)
+    return FAILED if failed else BAD_REQUEST
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = parser().parse_args(arguments)
+    args = parser(f"zshard {zshard.__version__} ({executor_name()})").parse_args(arguments)
     # A batch system ends a job with SIGTERM, and the job should clean up as it does on Ctrl-C.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -94,9 +120,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _say("error", "interrupted")
         return INTERRUPTED
     except zshard.ZshardError as error:
-        _say("error", error)
-        failed = isinstance(error, zshard.StorageError | zshard.CorruptCheckpointError)
-        return FAILED if failed else BAD_REQUEST
+        return _report(error)
     except Exception as error:
         # A lost cluster, say. Python would exit with 1, which here means "they differ".
         _say("error", f"{type(error).__name__}: {error}")

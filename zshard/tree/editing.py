@@ -50,24 +50,28 @@ def _key_among(members: Iterable[tuple[Hashable, Tree]], level: str) -> Hashable
     return level
 
 
-def edited(tree: Tree, changes: Mapping[Path, object]) -> Tree:
-    """A copy that shares all that does not change. A group that loses all its members goes too."""
-    result = _edited(tree, changes) if changes else tree
+def edited(tree: Tree, changes: Mapping[Path, object], *, may_shorten: bool = True) -> Tree:
+    """A copy that shares all that does not change. A group that loses all its members goes too.
+
+    Without `may_shorten`, a list that loses its last members is treated as one with a gap.
+    """
+    result = _edited(tree, changes, may_shorten) if changes else tree
     return Group() if result is DROPPED else result
 
 
-def _edited(node: Tree, changes: Mapping[Path, object]) -> Tree:
+def _edited(node: Tree, changes: Mapping[Path, object], may_shorten: bool) -> Tree:
     if () in changes:
         return changes[()]
     below: dict[Hashable, dict[Path, object]] = {}
     for path, change in changes.items():
         below.setdefault(path[0], {})[path[1:]] = change
     before = dict(trees.children(node) or ())
-    after = before | {key: _edited(before.get(key), own) for key, own in below.items()}
+    after = before | {k: _edited(before.get(k), own, may_shorten) for k, own in below.items()}
     kept = {key: member for key, member in after.items() if member is not DROPPED}
     if not kept:
         return DROPPED
-    is_whole_list = type(node) in trees.SEQUENCES and list(kept) == list(range(len(kept)))
+    length = len(kept if may_shorten else after)
+    is_whole_list = type(node) in trees.SEQUENCES and list(kept) == list(range(length))
     if is_whole_list or type(node) in trees.DICTS:
         return trees.rebuild(node, kept.items())
     # A list with a gap becomes a dict by position, so that the names of its other members stay.

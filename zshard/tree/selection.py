@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 from zshard.errors import MismatchError, UnsupportedValueError, listing, nearest
-from zshard.tree import trees
+from zshard.tree import editing, trees
 from zshard.tree.patterns import Patterns
 from zshard.tree.renaming import Rename, Renaming
 from zshard.tree.trees import Group, Indivisible, Path, Tree
 
-__all__ = ["Rename", "Select", "Selection", "Unmatched"]
+__all__ = ["Excluding", "Rename", "Select", "Selection", "Unmatched"]
 
-Select = str | Iterable[str] | Callable[[str], object] | None
+
+@dataclass(frozen=True)
+class Excluding:
+    """The command's `--select` and `--exclude`, as a `select=` for the jobs that it calls."""
+
+    select: list[str] | None
+    exclude: list[str]
+
+
+Select = str | Iterable[str] | Callable[[str], object] | Excluding | None
 
 # The patterns that have matched nothing, in which None stands for a function.
 Unmatched = list[str | None]
@@ -25,7 +35,8 @@ class _ByPatterns:
 
     def __init__(self, patterns: list[str]) -> None:
         self._patterns = Patterns(patterns)
-        self.unmatched = dict.fromkeys(self._patterns.all)
+        self.patterns = self._patterns.all
+        self.unmatched = dict.fromkeys(self.patterns)
         self.may_reach = self._patterns.may_reach
 
     def chooses(self, name: str, node: Tree, is_group: bool) -> bool:
@@ -83,8 +94,9 @@ def _chooser(select: Select, option: str) -> _ByPatterns | _ByFunction | None:
         return None
     if callable(select):
         return _ByFunction(select)
-    is_list = isinstance(select, Iterable) and not isinstance(select, str)
-    given: list[object] = [*select] if is_list else [select]
+    given: list[object] = [select]
+    if isinstance(select, Iterable) and not isinstance(select, str):
+        given = [*select]
     patterns = [pattern for pattern in given if isinstance(pattern, str)]
     if not patterns or len(patterns) < len(given):
         raise UnsupportedValueError(
@@ -100,30 +112,41 @@ class Selection:
     def __init__(
         self, select: Select = None, rename: Rename = None, option: str = "select"
     ) -> None:
+        self._excluded: _ByPatterns | None = None
+        if isinstance(select, Excluding):
+            self._excluded, select = _ByPatterns(select.exclude), select.select
         self._chooser = _chooser(select, option)
+        self._has_kept_any = False
         self._renaming = Renaming(rename)
 
     @property
     def prunes(self) -> bool:
-        return self._chooser is not None
+        return self._chooser is not None or self._excluded is not None
 
     def apply(self, tree: Tree) -> Tree:
         pruned = self.prune(tree)
         self.require_matches(self.unmatched(), tree)
+        if self._excluded is not None:
+            self.require_matches([*self._excluded.unmatched], tree, "exclude")
+            if not self._has_kept_any:
+                raise MismatchError(f"exclude={listing(self._excluded.patterns)} leaves nothing")
         return self._renaming.apply(pruned)
 
     def prune(self, tree: Tree) -> Tree:
-        if self._chooser is None:
-            return tree
-        pruned = _prune(self._chooser, tree, (), False)
-        return Group() if pruned is _DROPPED else pruned
+        pruned = tree if self._chooser is None else _prune(self._chooser, tree, (), False)
+        pruned = Group() if pruned is _DROPPED else pruned
+        if self._excluded is not None:
+            dropped = dict.fromkeys(_matches(self._excluded, tree, ()), editing.DROPPED)
+            pruned = editing.edited(pruned, dropped, may_shorten=False)
+            self._has_kept_any |= bool(pruned)
+        return pruned
 
     def unmatched(self) -> Unmatched:
         """The patterns that have matched nothing in any tree pruned so far."""
         return [] if self._chooser is None else [*self._chooser.unmatched]
 
     @staticmethod
-    def require_matches(unmatched: Unmatched, tree: Tree) -> None:
+    def require_matches(unmatched: Unmatched, tree: Tree, option: str = "select") -> None:
         if not unmatched:
             return
         names = [trees.name_of(path) for path, _ in trees.leaves(tree) if path]
@@ -134,7 +157,7 @@ class Selection:
         if whole := [name for name in names if first.startswith(f"{name}/")]:
             hint = f". {whole[0]!r} is one value, or one for each rank, and is selected whole"
         raise MismatchError(
-            f"select={listing(unmatched)} matches nothing. A pattern must match a whole "
+            f"{option}={listing(unmatched)} matches nothing. A pattern must match a whole "
             f"name or group{hint}"
         )
 
@@ -144,14 +167,27 @@ class Selection:
         A function never covers a group, whose members must be asked about in turn. For a target
         that cannot be taken apart, it is asked about the names in `outline`.
         """
-        chooser = self._chooser
-        return chooser is None or any(
-            chooser.covers(source, is_group, outline) for source in self._renaming.sources(name)
-        )
+        if not self.prunes:
+            return True
+        chooser, sources = self._chooser, self._renaming.sources(name)
+        chosen = [s for s in sources if chooser is None or chooser.covers(s, is_group, outline)]
+        return (chooser is None or bool(chosen)) and not any(map(self._excludes, chosen))
 
     def may_reach(self, name: str) -> bool:
         """Whether a stored name, or any below it, could be selected."""
-        return self._chooser is None or self._chooser.may_reach(name)
+        return (self._chooser is None or self._chooser.may_reach(name)) and not self._excludes(name)
+
+    def _excludes(self, name: str) -> bool:
+        return self._excluded is not None and self._excluded.covers(name, False, None)
+
+
+def _matches(patterns: _ByPatterns, node: Tree, path: Path) -> Iterator[Path]:
+    """Every leaf and group that a pattern matches."""
+    for key, member in trees.children(node) or ():
+        below = trees.descend(path, key)
+        if patterns.chooses(trees.name_of(below), member, False):
+            yield below
+        yield from _matches(patterns, member, below)
 
 
 def _prune(chooser: _ByPatterns | _ByFunction, node: Tree, path: Path, chosen: bool) -> Tree:

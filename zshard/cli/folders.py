@@ -1,0 +1,106 @@
+"""What a folder holds: a run's steps, or other checkpoints, in whatever state they are."""
+
+from __future__ import annotations
+
+import os
+import re
+from itertools import compress
+from typing import Literal, NamedTuple
+
+from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, ZshardError
+from zshard.formats.contents import Contents
+from zshard.formats.detect import open_contents
+from zshard.formats.native.reader import open_stored
+from zshard.formats.parallel import on_threads
+from zshard.runs.damage import has_lost_manifest
+from zshard.runs.folder import RunFolder
+from zshard.spec import keys, limits
+from zshard.spec.manifest import is_bare_zarr
+from zshard.storage.commit.ownership import has_bookkeeping
+from zshard.storage.commit.workspace import staging_folder
+from zshard.storage.store import Store
+
+State = Literal["committed", "damaged", "unreadable", "unfinished", "run"]
+UNFINISHED = "its save or deletion is under way, or has crashed"
+
+
+class Found(NamedTuple):
+    state: State
+    contents: Contents | None = None  # if it is committed
+    reason: str = ""  # if it is not
+
+
+def threads_for(store: Store) -> int:
+    """How many folders to look into at once. On an object store each look is a round trip."""
+    return store.read_threads if store.is_folder else 64
+
+
+def manifest_in(store: Store) -> bytes | None:
+    """A zshard checkpoint's manifest, which may be damaged."""
+    try:
+        root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
+    except CorruptCheckpointError:
+        return b""
+    return None if root is None or is_bare_zarr(root) else root
+
+
+def run_at(store: Store) -> RunFolder | None:
+    """The run whose folder this is, if it has a step in zshard's format."""
+    run = RunFolder(store)
+    return run if manifest_in(store) is None and run.latest() is not None else None
+
+
+def steps_of(run: RunFolder) -> list[int]:
+    """As `run.steps()`, which looks into one folder at a time."""
+    numbers = run.numbers()
+    found = on_threads(lambda n: run.committed(n) is not None, numbers, threads_for(run.store))
+    return list(compress(numbers, found))
+
+
+def step_of(name: str) -> int | None:
+    return int(name) if re.fullmatch("0|[1-9][0-9]*", name) else None
+
+
+def in_order(names: set[str]) -> list[str]:
+    """Steps first, and `epoch-9` before `epoch-10`."""
+
+    def key(name: str) -> tuple[list[str | int], str]:
+        parts = re.split("([0-9]+)", name)
+        return [int(part) if at % 2 else part for at, part in enumerate(parts)], name
+
+    return sorted(names, key=lambda name: (step_of(name) is None, key(name)))
+
+
+def staged_in(store: Store) -> set[str]:
+    """The names that saves are being written for in hidden folders, or were until they crashed."""
+    hidden = [name for name in store.entries()[0] if name[0] == "."] if store.is_folder else []
+    parts = (name[1:].rpartition(".zshard-") for name in hidden)
+    return {
+        name
+        for name, _, token in parts
+        if name and os.path.isdir(staging_folder(f"{store.url}/{name}", token))
+    }
+
+
+def look_into(store: Store, *, is_step: bool = False) -> Found | None:
+    """None if the folder holds no checkpoint of any format, and no part of one."""
+    try:
+        if root := manifest_in(store):  # the usual case, in the fewest requests
+            return Found("committed", open_stored(store, root))
+        return Found("committed", open_contents(store))
+    except CheckpointNotFoundError:
+        if has_bookkeeping(store):
+            return Found("unfinished", reason=UNFINISHED)
+        if run_at(store):
+            return Found("run", reason="it holds steps of its own")
+        if is_step and has_lost_manifest(store):
+            return Found(
+                "damaged", reason=f"its manifest, {store.where(keys.METADATA)}, is missing"
+            )
+        return None
+    except CorruptCheckpointError as error:
+        return Found("damaged", reason=str(error))
+    except ZshardError as error:
+        if isinstance(error, StorageError) and not store.is_folder:
+            raise  # an outage is not about this checkpoint
+        return Found("unreadable", reason=str(error))

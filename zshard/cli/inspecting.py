@@ -1,0 +1,124 @@
+"""inspect and verify, for one checkpoint or a run."""
+
+from __future__ import annotations
+
+import dataclasses
+from argparse import Namespace
+from contextlib import suppress
+
+from zshard.browse import verify as checking
+from zshard.browse.checkpoint import Checkpoint
+from zshard.browse.display import Display, count
+from zshard.browse.verify import SoundChunks, VerifyReport
+from zshard.cli.folders import look_into, manifest_in, run_at, staged_in, step_of, steps_of
+from zshard.cli.outcome import Outcome
+from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, listing, warn
+from zshard.formats.contents import Contents
+from zshard.formats.detect import open_contents
+from zshard.runs.folder import RunFolder
+from zshard.storage.locate import locate
+from zshard.storage.store import Store
+
+_METADATA = "(metadata)"
+
+
+def _open(args: Namespace) -> Contents | RunFolder:
+    store = locate(args.path, args.storage_options)
+    if (run := run_at(store)) is None:
+        return open_contents(store)
+    with suppress(CheckpointNotFoundError, CorruptCheckpointError):
+        if (contents := open_contents(store)).store.url == store.url:
+            warn(
+                f"{store.where()} is taken for a {contents.format} checkpoint, and the steps that "
+                "it also holds are passed over; give a step's path for that step"
+            )
+            return contents
+    return run
+
+
+def described(checkpoint: Checkpoint, folded: bool = True) -> Outcome:
+    tensors = {
+        name: {
+            "shape": w.shape,
+            "dtype": w._array.dtype.name,
+            "chunks": w.chunks,
+            "bytes": w.nbytes,
+        }
+        for name, w in checkpoint.items()
+    }
+    report = {
+        "path": checkpoint.path,
+        "format": checkpoint._contents.format,
+        "world_size": checkpoint.world_size,
+        "bytes": checkpoint.nbytes,
+        "attrs": checkpoint._contents.attrs,
+        "metrics": checkpoint._contents.metrics,
+        "tensors": tensors,
+        "values": checkpoint._values(),
+        "files": list(checkpoint.files),
+    }
+    return Outcome(checkpoint._display(folded), report)
+
+
+def inspect(args: Namespace) -> Outcome:
+    if isinstance(run := _open(args), Contents):
+        return described(Checkpoint(run), folded=not args.all)
+    if not (steps := steps_of(run)):
+        raise CheckpointNotFoundError(f"the steps of {run.store.where()} have just been deleted")
+    latest = Checkpoint(open_contents(run.child(steps[-1])))
+    view, report, *_ = described(latest, folded=not args.all)
+    view.facts = [("step", f"{steps[-1]}, the latest of {count(len(steps), 'step')}"), *view.facts]
+    return Outcome(view, {**report, "step": steps[-1], "steps": steps})
+
+
+def verify(args: Namespace) -> Outcome:
+    try:
+        if isinstance(opened := _open(args), RunFolder):
+            return _verify_run(opened, args)
+        report = checking.verify(opened, args.client, args.progress)
+    except CorruptCheckpointError as error:
+        report = VerifyReport({_METADATA: str(error)}, [], 0)
+    return Outcome(report._display(), _as_json(report), report.ok)
+
+
+def _as_json(report: VerifyReport) -> dict[str, object]:
+    return {"ok": report.ok, **dataclasses.asdict(report)}
+
+
+def _verify_run(run: RunFolder, args: Namespace) -> Outcome:
+    known = SoundChunks()
+    found = {step: _verify_step(run.child(step), known, args) for step in run.numbers()}
+    reports = {step: report for step, report in found.items() if report is not None}
+    staged = {step for step in map(step_of, staged_in(run.store)) if step is not None}
+    skipped = sorted((staged | set(found)) - set(reports))
+    damaged = [step for step, report in reports.items() if not report.ok]
+    whole = VerifyReport(
+        {f"{step}/{name}": why for step, r in reports.items() for name, why in r.damaged.items()},
+        [f"{step}/{name}" for step, report in reports.items() for name in report.unchecked],
+        sum(report.bytes_checked for report in reports.values()),
+    )
+    facts = list(whole._display().facts)
+    if skipped:
+        facts.append(("skipped", f"{listing(skipped)}: no finished save"))
+    steps = count(len(reports), "step")
+    title = f"Damaged: {len(damaged):,} of {steps}" if damaged else f"No damage found in {steps}"
+    rows = [(step, *pair) for step in damaged for pair in reports[step].damaged.items()]
+    more = {"steps": list(reports), "damaged_steps": damaged, "skipped_steps": skipped}
+    view = Display(title, facts, ["step", "name", "damage"], rows)
+    return Outcome(view, _as_json(whole) | more, whole.ok)
+
+
+def _verify_step(store: Store, known: SoundChunks, args: Namespace) -> VerifyReport | None:
+    """None if no step is committed there. A trainer may be deleting or replacing it meanwhile."""
+    while True:
+        before, found = manifest_in(store), look_into(store, is_step=True)
+        if found is None or found.state in ("unfinished", "run"):
+            return None
+        if found.state == "damaged":
+            report = VerifyReport({_METADATA: found.reason}, [], 0)
+        else:
+            # Opening an unreadable step again raises what it would if its own path were given.
+            contents = found.contents or open_contents(store)
+            report = checking.verify(contents, args.client, args.progress, known)
+        if report.ok or manifest_in(store) == before:
+            return report
