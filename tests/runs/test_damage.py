@@ -177,6 +177,16 @@ def test_known_damage_takes_no_place_among_the_last_or_the_best_and_is_no_base(p
     assert runs.best() == 30
 
 
+@pytest.mark.parametrize("options", [{}, {"step": 2}])
+def test_a_step_that_failed_to_load_does_not_push_out_a_sound_one(path, options):
+    runs = saved(CheckpointManager(path, keep_last=2), 1, 2)
+    flip_bit(path / "2/b/c.0", 0)
+    with pytest.raises(CorruptCheckpointError):
+        runs.load(**options)
+    assert saved(runs, 3).steps() == [1, 2, 3]
+    assert saved(runs, 4).steps() == [3, 4]
+
+
 def test_delete(place):
     runs = saved(place.manager(), 1, 2, 3)
     runs.save_async(4, state(4))

@@ -14,7 +14,7 @@ def best_step(run: RunFolder, policy: Policy, damage: Damage) -> int | None:
     steps: dict[int, Metrics] = {}
     for step in run.all_committed():
         try:
-            if not damage.is_known(step.number):
+            if not damage.is_agreed(step.number):
                 steps[step.number] = run.metrics(step)
         except CorruptCheckpointError as error:
             warn(f"step {step.number} is passed over, though it may have been the best: {error}")

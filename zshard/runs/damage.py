@@ -25,22 +25,31 @@ _Check = tuple[Callable[[], object], int]  # what reads one chunk, and the chunk
 
 
 class Damage:
-    """The steps that a load has fallen back from. All ranks know the same ones."""
+    """The steps in which a manager's loads have met damage."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._steps: dict[int, Step] = {}
+        self._agreed: set[int] = set()
 
-    def note(self, step: Step | None) -> None:
+    def note(self, step: Step | None, *, agreed: bool) -> None:
+        """`agreed` if every rank notes it."""
         if step is not None:
+            if agreed:
+                self._agreed.add(step.number)
             self._steps[step.number] = step
 
     def forget(self, number: int) -> None:
         self._steps.pop(number, None)
+        self._agreed.discard(number)
 
     def is_known(self, number: int) -> bool:
         """Whether it was found damaged, and nobody has saved it again since."""
         return (step := self._steps.get(number)) is not None and self._run.committed(number) == step
+
+    def is_agreed(self, number: int) -> bool:
+        """For answers that must be the same on all ranks."""
+        return number in self._agreed and self.is_known(number)
 
 
 def has_lost_manifest(store: Store) -> bool:

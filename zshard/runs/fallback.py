@@ -103,7 +103,7 @@ def load_sound(
             break
     damage.forget(offer.step)
     for number in offer.damaged:
-        damage.note(run.committed(number))
+        damage.note(run.committed(number), agreed=True)
     if offer.damaged:
         warn(
             f"falling back to step {offer.step} of {run.store.where()}, since newer steps are "

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from zshard.errors import UnsupportedValueError, listing, nearest
+from zshard.errors import (
+    CorruptCheckpointError,
+    StorageError,
+    UnsupportedValueError,
+    listing,
+    nearest,
+)
 from zshard.geometry.sharding import is_count
 from zshard.loading.load import Keywords as LoadKeywords
 from zshard.loading.load import load_sharded
@@ -156,14 +163,14 @@ class CheckpointManager:
         next older one. That is a collective load: every rank calls it, and all get the same step.
         If none is sound, it raises `CorruptCheckpointError`, and the state is unchanged.
         """
-        if fallback or options.get("collective"):
-            peers = peers_in(options.get("group"), collective=True)
-            return peers.run(partial(self._load_among, peers, state, step, fallback, options))
-        keywords = self._keywords("load", load_sharded, options)
-        saver.settle()
-        if step is None:
-            return load_latest(self._run, state, keywords)
-        return load_sharded(self.path(step), state, **keywords)
+        try:
+            return self._load(state, step, fallback, options)
+        except CorruptCheckpointError:
+            if not fallback:  # so that retention keeps a sound step in its stead
+                with suppress(StorageError):
+                    tried = self._run.latest() if step is None else self._run.committed(int(step))
+                    self._damage.note(tried, agreed=False)
+            raise
 
     def delete(self, step: int) -> None:
         """Delete a step, sound or damaged, once any background save has ended.
@@ -174,6 +181,18 @@ class CheckpointManager:
         saver.settle()
         self._retention.forget(int(step))
         delete_step(self._run, int(step))
+
+    def _load(
+        self, state: object, step: int | None, fallback: bool, options: dict[str, Any]
+    ) -> object:
+        if fallback or options.get("collective"):
+            peers = peers_in(options.get("group"), collective=True)
+            return peers.run(partial(self._load_among, peers, state, step, fallback, options))
+        keywords = self._keywords("load", load_sharded, options)
+        saver.settle()
+        if step is None:
+            return load_latest(self._run, state, keywords)
+        return load_sharded(self.path(step), state, **keywords)
 
     def _load_among(
         self,
