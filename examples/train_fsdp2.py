@@ -1,11 +1,14 @@
 """FSDP2 training that resumes where it stopped, on any number of CPU or GPU ranks.
 
+On SIGTERM it saves the step that it is at, and ends.
+
 torchrun --standalone --nproc-per-node 2 examples/train_fsdp2.py run --steps 20
 torchrun --standalone --nproc-per-node 3 examples/train_fsdp2.py run --steps 40
 """
 
 import argparse
 import os
+import signal
 
 import torch
 import torch.distributed as dist
@@ -42,19 +45,21 @@ state = {
     "rng": zshard.PerRank(rng),
     "step": 0,
 }
-runs = zshard.CheckpointManager(args.run, keep_last=2)
+runs = zshard.CheckpointManager(
+    args.run, keep_last=2, keep_best=1, metric="loss", every=10, signals=[signal.SIGTERM]
+)
 if runs.latest() is not None:
-    runs.load(state)
+    runs.load(state, fallback=True)
 
-while state["step"] < args.steps:
+while state["step"] < args.steps and not runs.preempted:
     loss = loss_on_batch(model, state["step"], rank, device)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     schedule.step()
     state["step"] += 1
-    if state["step"] % 10 == 0 or state["step"] == args.steps:
-        runs.save_async(state["step"], state)
+    if runs.due(state["step"]) or state["step"] == args.steps:
+        runs.save_async(state["step"], state, metrics={"loss": loss})
         if rank == 0:
             print(f"step {state['step']}: loss {loss.item():.6f}", flush=True)
 
