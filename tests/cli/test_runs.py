@@ -146,7 +146,7 @@ def test_du_on_an_object_store_where_nothing_is_shared(command, s3):
 
 
 def test_inspect_shows_the_latest_step(command, run):
-    assert "100, the latest of 4 steps" in command("inspect run")
+    assert "step 100, the latest of 4" in command("inspect run")
     report = command("inspect run --json")
     assert (report["steps"], report["values"]) == (list(LOSSES), {"step": 100})
 

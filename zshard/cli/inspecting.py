@@ -67,7 +67,7 @@ def inspect(args: Namespace) -> Outcome:
         raise CheckpointNotFoundError(f"the steps of {run.store.where()} have just been deleted")
     latest = Checkpoint(open_contents(run.child(steps[-1])))
     view, report, *_ = described(latest, folded=not args.all)
-    view.facts = [("step", f"{steps[-1]}, the latest of {count(len(steps), 'step')}"), *view.facts]
+    view.facts = [("run", f"step {steps[-1]}, the latest of {len(steps):,}"), *view.facts]
     return Outcome(view, {**report, "step": steps[-1], "steps": steps})
 
 
