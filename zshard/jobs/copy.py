@@ -127,7 +127,9 @@ class _Item(NamedTuple):
 
 
 class _Copy:
-    def __init__(self, source: Store, root: bytes, client: Client | None, progress: Progress):
+    def __init__(
+        self, source: Store, root: bytes, client: Client | None, progress: Progress
+    ) -> None:
         self._source, self._root, self._client, self._progress = source, root, client, progress
         self._parts = parts_of(source, _decode(source, root))
         self._statuses = {status.key: status for status in source.statuses()}
@@ -148,19 +150,20 @@ class _Copy:
 
     def is_done(self, target: Store, overwrite: bool) -> bool:
         """Whether the target already is a sound copy."""
-        places = target.commits.places_to_read()
-        roots = (place.get(keys.METADATA, limits.DOCUMENT_BYTES) for place in places)
-        if next(filter(None, roots), None) != self._root:
+        for place in target.commits.places_to_read():
+            if (root := place.get(keys.METADATA, limits.DOCUMENT_BYTES)) is not None:
+                break
+        if root != self._root:
             return False
-        statuses = list(target.statuses())
-        if not (fault := self._shared_file(target, statuses) or self._damage(target, statuses)):
+        statuses = list(place.statuses())
+        if not (fault := self._shared_file(place, statuses) or self._damage(place, statuses)):
             target.commits.recover(CHECKPOINT)
             return True
         if not overwrite or not target.is_folder:
-            advice = "pass overwrite=True" if target.is_folder else "verify the source, delete it"
+            advice = "pass overwrite=True" if target.is_folder else "delete it first"
             raise CheckpointExistsError(
                 f"{target.where()} already holds this checkpoint, but is no sound copy of it; "
-                f"to copy it anew, {advice}. ({fault})"
+                f"if the source verifies, {advice} to copy it anew. ({fault})"
             )
         return False
 

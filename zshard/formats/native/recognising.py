@@ -22,7 +22,7 @@ _FILE_ENTRY = re.compile(rb'("(?:[^"\\]|\\.){1,4200}"):\[(\d{1,10}),"([0-9a-f]{6
 
 
 def recognise(store: Store, root: bytes | None) -> list[str]:
-    """The keys that zshard wrote for certain. None if this cannot be a checkpoint that it reads."""
+    """The keys that zshard wrote for certain, if this can be a checkpoint that it reads."""
     if root is not None and newer_version(store, root):
         return []
     present = {TEMPORARY.sub("", key) for key in store.files()}
@@ -47,17 +47,21 @@ def newer_version(store: Store, root: bytes) -> UnsupportedValueError | None:
 
 def enclosing(store: Store) -> Store | None:
     """The nearest checkpoint whose folder this path lies in."""
+    above = []
     while True:
         store, name = store.split()
         if not name:
-            return None
-        if _PRIVATE.match(f"{name}/"):
+            return next(filter(_has_manifest, above), None)
+        if _PRIVATE.match(f"{name}/"):  # first, since a rank's document looks like a manifest
             return store
-        # What lies above a path may be anything, and need not be ours to read.
-        with suppress(StorageError, CorruptCheckpointError):
-            root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
-            if root is not None and not is_bare_zarr(root) and b'"rank":' not in root:
-                return store
+        above.append(store)
+
+
+def _has_manifest(store: Store) -> bool:
+    with suppress(StorageError, CorruptCheckpointError):  # it need not be ours to read
+        root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
+        return root is not None and not is_bare_zarr(root)
+    return False
 
 
 def _arrays(store: Store, present: set[str]) -> list[str]:

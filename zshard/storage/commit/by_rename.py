@@ -141,7 +141,8 @@ class ByRename:
         if inventory is None and not holds_unfinished(target, kind):
             if has_workspace(target.url):
                 raise busy(target)
-            return [] if was_begun and not any(target.files()) else None
+            is_vacant = not os.path.isfile(target.url) and target.entries() == ([], [])
+            return [] if was_begun and is_vacant else None
         owns = None if inventory is None else read_inventory(kind, inventory, target.where())
         # With no root, only the lease can show whether a writer in place is still alive.
         is_settled = target.has(kind.root) or not has_bookkeeping(target)
@@ -268,7 +269,7 @@ class StagedCommit:
         target = self._target
         with failing_as("commit", target.url):
             posix.make_folders(target.url)
-            in_place = InPlace(target).begin(self._kind, self._overwrite, root)
+            in_place = InPlace(target).begin(self._kind, self._overwrite, root, self._workspace.job)
             try:
                 keys = [key for key in self.store.files() if key != self._kind.root]
                 _move_files(self.store, target, keys)

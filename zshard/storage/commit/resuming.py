@@ -35,9 +35,7 @@ def resumable(
     commit = target.commits.begin(kind, overwrite, root, hashlib.sha256(job).hexdigest()[:16])
     try:
         yield Attempt(commit.store, _leftovers(commit.store))
-        # Those of a killed attempt, and of tasks that a cluster ran twice.
-        temporary = filter(TEMPORARY.search, commit.store.files())
-        commit.store.delete([key for key in temporary if not is_bookkeeping(key)])
+        _delete_temporary_files(commit.store, kind, root)
         commit.commit(root)
     except (CorruptCheckpointError, CheckpointExistsError):
         commit.abort(writers_stopped=not on_cluster)
@@ -45,6 +43,13 @@ def resumable(
     except BaseException:
         commit.suspend(writers_stopped=not on_cluster)
         raise
+
+
+def _delete_temporary_files(store: Store, kind: Kind, root: bytes) -> None:
+    """Those of a killed attempt, and of tasks that a cluster ran twice."""
+    temporary = list(filter(TEMPORARY.search, store.files()))
+    if temporary and (owns := kind.owner(root, store.where(kind.root))):
+        store.delete([key for key in temporary if owns(TEMPORARY.sub("", key))])
 
 
 def _leftovers(store: Store) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import re
 import secrets
@@ -54,7 +55,7 @@ class Workspace:
     def __init__(self, path: str) -> None:
         self._path = path
         self._lock: int | None = None
-        self.token = secrets.token_hex(8)
+        self.token, self.job = secrets.token_hex(8), ""
         os.mkdir(self.folder)
         try:
             self.can_rename = self._moves_empty_and_full()
@@ -94,31 +95,38 @@ class Workspace:
         with posix.folder_lock(parent):
             earlier = [each for each in _workspaces(parent, self._path) if _job_of(each) == job]
             os.mkdir(f"{self.folder}/{_JOB}{job}")
-            # Without locks it may still be alive. It then fails, since its folder has gone.
-            for folder in (each for each in earlier if _is_dead(each, without_locks=0)):
-                with suppress(OSError):
-                    os.rename(f"{folder}/new", staging)
-                    break
+            self.job = job
+            # Without locks one may still be alive. It then fails, since its folder has gone.
+            dead = [folder for folder in earlier if _is_dead(folder, without_locks=-math.inf)]
+            for folder in dead:
+                if os.path.isdir(files := f"{folder}/new") and not os.path.isdir(staging):
+                    posix.try_rename(files, staging)
+        for folder in dead:
+            _remove(folder)
 
     def forget_job(self) -> None:
         """From now on, what is in here is of no use to another attempt."""
-        if job := _job_of(self.folder):
+        if job := self.job:
+            self.job = ""
             os.rmdir(f"{self.folder}/{_JOB}{job}")
             posix.sync_folder(self.folder)
 
-    def unlock(self) -> None:
+    def _unlock(self) -> None:
         if self._lock is not None:
             posix.unlock_and_close(self._lock)
             self._lock = None
 
     def leave(self) -> None:
         """Keep the folder only if another attempt can resume from it."""
-        self.unlock()
-        if not _job_of(self.folder):
-            _remove(self.folder)
+        if not self.job:
+            self.remove()
+            return
+        self._unlock()
+        with suppress(OSError):  # where there are no locks, its age shows that it is dead
+            os.utime(f"{self.folder}/lock", (0, 0))
 
     def remove(self) -> None:
-        self.unlock()  # NFS cannot delete an open file
+        self._unlock()  # NFS cannot delete an open file
         _remove(self.folder)
 
 
