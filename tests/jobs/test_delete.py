@@ -239,5 +239,6 @@ def test_a_fault_at_every_step_of_a_deletion(tmp_path, kind, trial):
     assert at_every_step(kind, Place(str(tmp_path), None), "plain", trial) == {True, False}
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_step_of_a_deletion_on_s3(s3):
     assert at_every_step(DamagedAmongNotes, s3, "plain", killed_at) == {True, False}

@@ -47,7 +47,7 @@ def newer_version(store: Store, root: bytes) -> UnsupportedValueError | None:
 
 def enclosing(store: Store) -> Store | None:
     """The nearest checkpoint whose folder this path lies in."""
-    above = []
+    above: list[Store] = []
     while True:
         store, name = store.split()
         if not name:
