@@ -1,6 +1,6 @@
 """The default section: each target once, in under ten minutes."""
 
-from benchmarks import bytes_read, incremental, lost_time, round_trips
+from benchmarks import bytes_read, due, incremental, lost_time, round_trips
 from benchmarks.measure import on_ranks
 from benchmarks.peers import PEERS
 
@@ -9,6 +9,7 @@ MEASUREMENTS = [
     *lost_time.MEASUREMENTS,
     "collective",
     *incremental.MEASUREMENTS,
+    "due",
 ]
 _PEERS = {name: PEERS[name] for name in ("DCP", "safetensors", "floor")}
 _ROUNDS, _PEER_ROUNDS, _ASYNC_ROUNDS = 7, 3, 5
@@ -27,3 +28,5 @@ def run(folder, options):
     if "collective" in chosen:
         yield from bytes_read.collective(folder, options)
     yield from incremental.run(folder, options)
+    if "due" in chosen:
+        yield from due.run(folder, options)

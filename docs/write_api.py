@@ -13,23 +13,32 @@ PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
 
 Only these names, the [frameworks' classes](frameworks.md) and
-[the command's flags](jobs.md#the-command) are public. Every path may be a string, a `Path` or a
+[the command's flags](command.md) are public. Every path may be a string, a `Path` or a
 URL, and every source an opened `Checkpoint` too. [Errors](guarantees.md#errors) have a table of
 their own.
 
 <!-- Written by `make docs`. Change the docstrings, not this page. -->
 """
 SECTIONS = {
-    "Saving and loading": "save_sharded save_sharded_async load_sharded CheckpointManager",
+    "Saving and loading": "save_sharded save_sharded_async SaveReport load_sharded "
+    "CheckpointManager",
     "Describing a state": "Sharding Fused Sharded PerRank Merged Trainable",
     "Looking": "open Checkpoint LazyArray Plan VerifyReport diff DiffReport Difference",
     "Views": "concatenate stack",
-    "Batch jobs": "reshard export scatter",
+    "Batch jobs": "reshard export scatter copy delete",
     "Other libraries": "dcp.Writer dcp.Reader register_zarr_dtypes "
     "integrations.transformers.to_hub_names",
 }
 # zshard makes these, so their constructors are not public.
-RESULTS = {"Checkpoint", "LazyArray", "Plan", "VerifyReport", "DiffReport", "Difference"}
+RESULTS = {
+    "SaveReport",
+    "Checkpoint",
+    "LazyArray",
+    "Plan",
+    "VerifyReport",
+    "DiffReport",
+    "Difference",
+}
 
 
 def signature(name, function):

@@ -16,9 +16,10 @@ import zshard.dcp
 from zshard.cli.main import main
 
 COMMON = "select storage_options progress"
-SAVE = f"overwrite attrs files compression layout group collective timeout client {COMMON}"
+SAVE = f"overwrite base attrs files compression layout group collective timeout client {COMMON}"
 LOAD = f"strict rename device group sharding rank dtype framework {COMMON}"
 JOB = f"rename client dst_storage_options {COMMON}"
+RETENTION = "keep_last keep_every keep_best metric mode"
 FROM_DCP = (
     "thread_count single_file_per_rank sync_files per_thread_copy_ahead cache_staged_state_dict"
 )
@@ -30,6 +31,8 @@ SIGNATURES = {
     "open": "path * storage_options",
     "reshard": f"path dst sharding * dtype compression layout overwrite {JOB}",
     "export": f"path dst * dtype files max_shard_size overwrite {JOB}",
+    "copy": "path dst * overwrite client storage_options dst_storage_options progress",
+    "delete": "path * storage_options",
     "diff": f"path other * {JOB}",
     "scatter": "path sharding * client placements select rename dtype framework storage_options",
     "concatenate": "arrays dim *",
@@ -41,10 +44,12 @@ SIGNATURES = {
     "PerRank": "value *",
     "Merged": "parts *",
     "Trainable": "module *",
-    "CheckpointManager": "path * keep_last keep_every storage_options",
-    "CheckpointManager.save": "self step state *",
-    "CheckpointManager.save_async": "self step state *",
-    "CheckpointManager.load": "self state * step",
+    "CheckpointManager": f"path * {RETENTION} incremental every every_seconds signals storage_options",
+    "CheckpointManager.save": "self step state * metrics",
+    "CheckpointManager.save_async": "self step state * metrics",
+    "CheckpointManager.load": "self state * step fallback",
+    "CheckpointManager.due": "self step *",
+    "CheckpointManager.delete": "self step *",
     "Checkpoint.plan": "self sharding * rank select rename",
     "Checkpoint.verify": "self * client progress",
     "Checkpoint.assign": "self changes *",
@@ -68,13 +73,24 @@ DEFAULTS = {  # the rest are None, or have none
     "strict": True,
     "files": (),
     "max_shard_size": "5GB",
+    "mode": "min",
+    "incremental": False,
+    "signals": (),
+    "fallback": False,
 }
-TWO_PATHS = "select rename scheduler no-progress dst-storage-option"
+COPYING = "scheduler no-progress dst-storage-option"
+TWO_PATHS = f"select exclude rename {COPYING}"
 FLAGS = {
     "inspect": "all",
     "verify": "scheduler no-progress",
     "diff": TWO_PATHS,
-    "plan": "sharding rank select rename",
+    "plan": "sharding rank select exclude rename",
+    "ls": "",
+    "du": "",
+    "rm": "",
+    "cp": f"overwrite {COPYING}",
+    "salvage": f"overwrite {COPYING}",
+    "prune": "keep-last keep-every keep-best metric mode dry-run",
     "reshard": f"sharding compression layout dtype overwrite {TWO_PATHS}",
     "export": f"file max-shard-size dtype overwrite {TWO_PATHS}",
 }
@@ -88,7 +104,8 @@ ERRORS = {
     "StorageError": OSError,
     "RankTimeoutError": TimeoutError,
 }
-OTHERS = "Checkpoint LazyArray Plan VerifyReport DiffReport Difference ZshardError ZshardWarning"
+RESULTS = "Checkpoint LazyArray Plan SaveReport VerifyReport DiffReport Difference"
+OTHERS = f"{RESULTS} ZshardError ZshardWarning"
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
@@ -110,14 +127,15 @@ def test_signatures(name):
 
 
 def test_members(path):
-    zshard.save_sharded(path, {"w": np.zeros(2)})
+    saved = zshard.save_sharded(path, {"w": np.zeros(2)})
     zshard.save_sharded(other := path.with_name("other"), {"w": np.ones(2)})
     checkpoint, sharding = zshard.open(path), zshard.Sharding({"x": 2}, {})
     report = zshard.diff(path, other)
     for thing, names in (
         (
             checkpoint,
-            "path world_size nbytes attrs tree files plan verify to_zarr assign dequantize",
+            "path world_size nbytes attrs tree files plan verify to_zarr assign dequantize "
+            "stored_bytes layout compression",
         ),
         (
             checkpoint["w"],
@@ -135,7 +153,11 @@ def test_members(path):
         (zshard.Fused("x", [2]), "axes sizes"),
         (zshard.Sharded((2,), {}), "shape shards"),
         (zshard.PerRank(0), "value restored saved"),
-        (zshard.CheckpointManager(path), "path steps latest save save_async wait load"),
+        (
+            zshard.CheckpointManager(path),
+            "path steps latest best due preempted save save_async wait load delete",
+        ),
+        (saved, "bytes_written bytes_reused seconds seconds_blocked"),
     ):
         public = {name for name in dir(thing) if name[0] != "_"} - set(dir(Mapping))
         assert public == set(names.split())

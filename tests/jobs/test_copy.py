@@ -537,3 +537,9 @@ def test_metrics_are_shown_and_survive_a_reshard(tmp_path, path):
     checkpoint = zshard.reshard(tmp_path / "1", path)
     assert r"'val/loss': 1.5, '<b>\x1b': 2" in repr(checkpoint)
     assert "<b>\\" not in checkpoint._repr_html_()
+
+
+def test_dask_tells_a_copy_from_its_source(tmp_path):
+    zshard.save_sharded(tmp_path / "a", {"w": np.ones(4)})
+    copied = zshard.copy(tmp_path / "a", tmp_path / "b")
+    assert copied["w"].to_dask().name != zshard.open(tmp_path / "a")["w"].to_dask().name

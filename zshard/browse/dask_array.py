@@ -45,7 +45,8 @@ def as_dask(array: Array, dtype: DType, chunks: Chunks) -> dask.array.Array:
     import dask.array
 
     blocks = _default_blocks(array, dtype) if chunks is None else _blocks(array, dtype, chunks)
-    name = f"zshard-{tokenize(array.token, dtype.name, blocks)}"
+    # With the place, since a copy has the same token, and either may be the damaged one.
+    name = f"zshard-{tokenize(array.token, array.store.url, dtype.name, blocks)}"
     meta = np.empty((0,) * len(blocks), dtype.numpy)
     lazy: dask.array.Array = dask.array.from_array(
         _Sliceable(array, dtype), blocks, name=name, meta=meta

@@ -69,7 +69,7 @@ class CheckpointManager:
         incremental: bool = False,
         every: int | None = None,
         every_seconds: float | timedelta | None = None,
-        signals: Iterable[int] = (),
+        signals: Iterable[int] | int = (),
         storage_options: StorageOptions = None,
     ) -> None:
         self._policy = Policy(keep_last, keep_every, keep_best, metric, mode)
