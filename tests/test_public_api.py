@@ -20,6 +20,7 @@ SAVE = f"overwrite base attrs files compression layout group collective timeout 
 LOAD = f"strict rename device group sharding rank dtype framework {COMMON}"
 JOB = f"rename client dst_storage_options {COMMON}"
 RETENTION = "keep_last keep_every keep_best metric mode"
+SCHEDULE = "every every_seconds signals"
 FROM_DCP = (
     "thread_count single_file_per_rank sync_files per_thread_copy_ahead cache_staged_state_dict"
 )
@@ -44,7 +45,7 @@ SIGNATURES = {
     "PerRank": "value *",
     "Merged": "parts *",
     "Trainable": "module *",
-    "CheckpointManager": f"path * {RETENTION} incremental every every_seconds signals storage_options",
+    "CheckpointManager": f"path * {RETENTION} {SCHEDULE} incremental storage_options",
     "CheckpointManager.save": "self step state * metrics",
     "CheckpointManager.save_async": "self step state * metrics",
     "CheckpointManager.load": "self state * step fallback",

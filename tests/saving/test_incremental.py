@@ -19,7 +19,7 @@ from tests.ranks import run_ranks
 from tests.reference_reader import Reader
 from tests.support import assert_same, files_in, flip_bit, in_shards, noise
 from zshard.formats.native.base import Base
-from zshard.saving.reuse_plan import SCRUB_SAVES
+from zshard.saving.reuse import SCRUB_SAVES
 from zshard.spec.chunk import crc32c
 from zshard.storage.commit import lease
 

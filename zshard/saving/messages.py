@@ -124,8 +124,9 @@ class ToLink(NamedTuple):
 
     unchanged: tuple[int, ...] = ()
     arrays: tuple[int, ...] = ()  # those of them that are worth it
-    in_full: tuple[int, ...] = ()  # those of these whose tiles must be read too
+    in_full: tuple[int, ...] = ()  # those of these that must be read whole
     packs: tuple[int, ...] = ()
+    turn: int = 0  # which part of each of the others to read
 
 
 class Linked(NamedTuple):

@@ -9,13 +9,14 @@ from zshard.coordination.coordinator import Coordinator
 from zshard.engine.progress import Progress, reporting
 from zshard.errors import listing, warn
 from zshard.formats.native.output import Options, Output, put_all
+from zshard.formats.native.writer import Destination
 from zshard.handlers.shards import LocalShards
 from zshard.saving.fingerprint import Fingerprint, fingerprint
 from zshard.saving.global_plan import GlobalPlanner, destination_of, global_plan
 from zshard.saving.local_plan import LocalPlanner
 from zshard.saving.merge import merge
-from zshard.saving.messages import Committed, Fingerprints, GlobalPlan, ToCompare, Written
-from zshard.saving.rank_writer import RankWriter
+from zshard.saving.messages import BasePlan, Committed, Fingerprints, GlobalPlan, ToCompare, Written
+from zshard.saving.rank_writer import RankWriter, TakenOver
 from zshard.saving.request import BaseChoice
 from zshard.saving.reuse import Reuse
 from zshard.saving.reuse_plan import ReusePlanner, Scrubbing
@@ -116,13 +117,15 @@ class Save:
                 destination = destination_of(plan, self.given.target)
                 put_all(destination.store, self._own_files(plan))
                 if plan.base is not None:
-                    chunks = writer.comparable(on_cluster=self.given.client is not None)
-                    reuse = Reuse(self.coordinator, destination, chunks, plan.base, self.given.base)
-                    advance(writer.take_over(taken := reuse.run(self._reuse_planner)))
-                    if taken.reused and not plan.packed:
-                        reuse.describe(writer.catalog)
-                        destination = destination._replace(is_described=True)
+                    taken = self._reuse(plan.base, writer, destination)
+                    destination = destination._replace(is_described=taken.is_described)
+                    advance(writer.take_over(taken))
                 return writer.write(destination, advance, self.given.client)
+
+    def _reuse(self, plan: BasePlan, writer: RankWriter, destination: Destination) -> TakenOver:
+        chunks = writer.comparable(on_cluster=self.given.client is not None)
+        reuse = Reuse(self.coordinator, destination, writer.catalog, chunks, plan, self.given.base)
+        return reuse.run(self._reuse_planner)
 
     def _own_files(self, plan: GlobalPlan) -> dict[str, bytes]:
         rank, writers = self.coordinator.rank, dict(plan.assignments.shared_files)

@@ -41,6 +41,7 @@ class TakenOver(NamedTuple):
     unchanged: tuple[int, ...]
     reused: tuple[int, ...]  # those of them that need no writing
     packs: list[Packed]  # where this rank's chunks of those are
+    is_described: bool = False  # as in `Destination`
 
 
 @lru_cache(maxsize=64)

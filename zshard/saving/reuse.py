@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import TypeVar
 
@@ -22,6 +22,7 @@ from zshard.saving.rank_writer import TakenOver
 from zshard.saving.request import BaseChoice
 from zshard.saving.reuse_plan import ReusePlanner
 from zshard.spec import keys
+from zshard.spec.chunk import crc32c
 from zshard.spec.hierarchy import zarr_metadata
 from zshard.spec.manifest import Catalog
 from zshard.spec.table import PackEntry
@@ -31,8 +32,10 @@ from zshard.storage.store import Link, Store
 T = TypeVar("T")
 Reply = TypeVar("Reply", bound=tuple[object, ...])
 
+SCRUB_SAVES = 8  # each reused byte is read back once in so many saves
 _HASH_TASK_BYTES = 64 << 20
 _LINKS_IN_A_TASK = 1024
+_NO_ARRAY = -1
 
 
 class Reuse:
@@ -42,11 +45,13 @@ class Reuse:
         self,
         coordinator: Coordinator,
         destination: Destination,
+        catalog: Catalog,
         chunks: dict[int, list[ChunkWrite]],
         plan: BasePlan,
         choice: BaseChoice | None,
     ) -> None:
         self._coordinator, self._destination, self._chunks = coordinator, destination, chunks
+        self._catalog = catalog
         self._arrays = {array.number: array for array in plan.arrays}
         self._origin: Origin | None = None  # also on a rank that was given no base
         if choice is not None and plan.arrays:
@@ -73,15 +78,20 @@ class Reuse:
             self._destination.store.delete([link.new for _, link in links])
             # A deletion removes empty folders, which a writer may be about to use.
             self._ask(Unlinked(), Unlinked, lambda _: Unlinked())
-        return TakenOver(wanted.unchanged, reused.arrays, self._packs(reused.arrays))
+        self._describe()
+        return TakenOver(
+            wanted.unchanged, reused.arrays, self._packs(reused.arrays), is_described=True
+        )
 
-    def describe(self, catalog: Catalog) -> None:
-        """Give this rank's share of the arrays and groups their zarr.json."""
-        rank, size, store = self._coordinator.rank, self._coordinator.size, self._destination.store
-        objects = dict(islice(zarr_metadata(catalog).items(), rank, None, size))
-        if store.is_folder:  # where even the smallest file takes a block, and a sync
-            self._refused([(0, Link(key, key)) for key in objects])
-            # Read through the new links, since the base may change at any time.
+    @cached_property
+    def _metadata(self) -> dict[str, bytes]:
+        """This rank's share of the zarr.json files of all arrays and groups, changed or not."""
+        objects = {} if self._destination.packed else zarr_metadata(self._catalog)
+        return dict(islice(objects.items(), self._coordinator.rank, None, self._coordinator.size))
+
+    def _describe(self) -> None:
+        store, objects = self._destination.store, self._metadata
+        if store.is_folder:  # read through the new links, since the base may change at any time
             objects = {key: data for key, data in objects.items() if not _holds(store, key, data)}
         put_all(store, objects)
 
@@ -131,14 +141,22 @@ class Reuse:
             if array in in_full:
                 stored.verify(chunk.position, advance)
             else:
-                stored.check_footer(chunk.position)
+                # From the name, which stays when other arrays come or go.
+                start = crc32c(chunk.files()[0].encode()) + wanted.turn
+                stored.verify(
+                    chunk.position, advance, slice(start % SCRUB_SAVES, None, SCRUB_SAVES)
+                )
             if self._destination.packed:
                 number = chunk.entry.number(chunk.position)
                 self._entries[number] = stored.pack_entry(chunk.position)
 
         self._read_base(wanted.arrays, check)
         sound = (array for array in wanted.arrays if array not in self._failed)
-        self._failed.update(self._refused(self._chunk_links(sound)))
+        links = self._chunk_links(sound)
+        if self._destination.store.is_folder:  # where even the smallest file takes a block
+            links += [(_NO_ARRAY, Link(key, key)) for key in self._metadata]
+        # In the order of their folders, so that each of those is synced once.
+        self._failed.update(self._refused(sorted(links, key=lambda pair: pair[1])))
         refused_packs = self._refused(self._pack_links(wanted.packs))
         return Linked(sorted(self._failed.intersection(wanted.arrays)), refused_packs, self._damage)
 

@@ -12,15 +12,14 @@ from zshard.formats.native.output import Output
 from zshard.saving.hashes import array_hashes
 from zshard.saving.messages import BaseArray, BasePlan, Hashes, Linked, Reused, ToLink
 from zshard.saving.request import BaseChoice
-from zshard.spec.chunk import Identity, crc32c
+from zshard.spec.chunk import Identity
 
 _log = logging.getLogger("zshard")
-SCRUB_SAVES = 8  # each reused array is read in full once in so many saves
 _BASES_REMEMBERED = 64
 
 
 class Scrubbing:
-    """Which checkpoints this process has saved, and whose turn it is to be read in each."""
+    """Which checkpoints this process has saved, and which part of each was last read back."""
 
     def __init__(self) -> None:
         self._turns: dict[str, int] = {}
@@ -83,17 +82,10 @@ class ReusePlanner:
         )
         with self._only_writing_more():
             if linking := base.worth_linking(list(unchanged)):
-                packs, in_full = base.packs_of(linking), self._to_read(base, linking)
-                self._linking = linking
-                return ToLink(unchanged, tuple(linking), tuple(in_full), tuple(packs))
+                in_full = linking if self._turn is None else sorted(base.modified(linking))
+                packs, turn, self._linking = base.packs_of(linking), self._turn or 0, linking
+                return ToLink(unchanged, tuple(linking), tuple(in_full), tuple(packs), turn)
         return ToLink(unchanged)
-
-    def _to_read(self, base: Base, numbers: list[int]) -> list[int]:
-        if self._turn is None:
-            return numbers
-        modified = base.modified(numbers)
-        turns = {n: crc32c(base.entries[n].folder.encode()) % SCRUB_SAVES for n in numbers}
-        return [n for n in numbers if n in modified or turns[n] == self._turn % SCRUB_SAVES]
 
     def reused(self, replies: Sequence[Linked]) -> Reused:
         base = self._base

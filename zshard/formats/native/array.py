@@ -22,6 +22,7 @@ from zshard.spec.table import ENTRY_BYTES, PackEntry
 from zshard.storage.store import Store, read_bytes
 
 _TABLE_PAGE = 256 * ENTRY_BYTES
+_ALL = slice(None)
 
 
 class Origin(NamedTuple):
@@ -105,18 +106,11 @@ class StoredArray(Array):
         data = Cost.of(tiled_pattern(tiling, box, self.store.step_bytes) for box in boxes)
         return Cost(data.nbytes + tiling.tail_bytes, data.requests + 1)
 
-    def check_footer(self, position: Shape) -> None:
-        """That the chunk is there, ends as it should, and is this one. No tile is read."""
-        extent, footer = self.locate(position)
-        with ExitStack() as stack:
-            opened = OpenChunk(self.name, extent, stack)
-            with opened.blame:
-                opened.read_tail(footer)
-                if footer.key is not None:  # its footer is apart, and says nothing of its end
-                    read_bytes(opened.blob, footer.tiling.tile_bytes, chunk.CHECKSUM.size)
+    def verify(self, position: Shape, advance: Advance = ignore, windows: slice = _ALL) -> None:
+        """Also check what only other Zarr readers use: padding, and tiles' sizes and checksums.
 
-    def verify(self, position: Shape, advance: Advance = ignore) -> None:
-        """Also check what only other Zarr readers use: padding, and tiles' sizes and checksums."""
+        The footer and the size are always checked, and of the tiles, those in these `windows`.
+        """
         extent, footer = self.locate(position)
         tiling, stored = footer.tiling, Box.whole(footer.tiling.stored)
         boxes = stored.scale(tiling.tile).split_on_tiles(tiling.tile, WINDOW // tiling.itemsize)
@@ -124,7 +118,7 @@ class StoredArray(Array):
             opened = OpenChunk(self.name, extent, stack)
             stack.enter_context(opened.blame)
             tail = opened.read_tail(footer)
-            for box in boxes:
+            for box in list(boxes)[windows]:
                 check_against(self.resolve(position, box), opened, tail)
                 advance(0)
             tiles = [flat_index(tile, tiling.counts) for tile in stored.points()]
