@@ -57,7 +57,7 @@ def test_the_same_steps_stay_in_one_job_in_many_and_after_a_prune(
     run, gone = RunFolder(locate(tmp_path / "all", None)), sorted({*range(len(losses))} - {*kept})
     for dry_run in (True, False):
         assert len(pruned.steps()) == len(losses)
-        assert prune(run, Policy(**keep), dry_run=dry_run) == (gone, kept, [])
+        assert prune(run, Policy(**keep), dry_run=dry_run) == (gone, kept, [], [])
     assert one.steps() == many.steps() == pruned.steps() == kept
     assert one.best() == many.best() == best
 
@@ -128,6 +128,14 @@ def test_a_prune_keeps_the_newest_step_that_opens(path):
     pruned = prune(RunFolder(locate(path, None)), Policy(keep_last=1), dry_run=False)
     assert pruned[:2] == ([0], [1, 2])
     assert "step 2 does not count" in pruned.warnings[0]
+
+
+def test_a_prune_lists_its_failures_apart(path, monkeypatch):
+    train(CheckpointManager(path), [1, 2, 3])
+    SPOILERS["unlistable"](path / "1", monkeypatch)
+    pruned = prune(RunFolder(locate(path, None)), Policy(keep_last=1), dry_run=False)
+    assert pruned[:3] == ([0], [1, 2], [])
+    assert [text.partition(":")[0] for text in pruned.failed] == ["could not delete step 1"]
 
 
 def test_ranking_takes_no_more_requests_in_a_long_run(s3, s3_port, tmp_path):

@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from typing import NamedTuple
 
 from zshard.errors import MismatchError, ZshardError, listing, warn
 from zshard.formats.native.deleting import delete_checkpoint
@@ -30,6 +31,13 @@ class _Found(Enum):
     LEASE = auto()  # a save or a deletion that is under way, or has crashed
     NOTHING = auto()  # that is, nothing of zshard's
     ERROR = auto()
+
+
+class Pruned(NamedTuple):
+    deleted: list[int]  # or, in a dry run, those that would be
+    kept: list[int]
+    warnings: list[str]
+    failed: list[str]  # a sentence for each step that could not be deleted, and so is in `kept`
 
 
 class Retention:
@@ -57,26 +65,29 @@ class Retention:
                 self._ranking.forget(saved)
                 self._warn_of_missing_metric(saved)
             for step in self._expired(saved, self._run.few):
-                self._delete(step)
+                self._warnings += self._delete(step)
         with self._only_warning(failed):
             self._run.store.commits.sweep()
         for message in self._warnings:  # last, since a filter can turn a warning into an error
             warn(message)
 
-    def prune(self, steps: list[int], *, dry_run: bool) -> tuple[list[int], list[str]]:
-        """Apply the policy to these committed steps. Returns those deleted, and the warnings."""
+    def prune(self, *, dry_run: bool) -> Pruned:
+        """Delete the steps that a manager would, had it just saved the newest one that opens."""
+        steps = self._run.steps()
         self._found = dict.fromkeys(steps, _Found.STEP)
         if (newest := next(filter(self._opens, reversed(steps)), None)) is None:
-            return [], self._warnings
+            return Pruned([], steps, self._warnings, [])
         if self._policy.keep_best:
             metrics = {step: self._metrics(step) or {} for step in steps}
             if not any(self._policy.metric in each for each in metrics.values()):
                 reason = self._policy.doubt(metrics) or "its steps have no metrics"
                 raise MismatchError(f"nothing in {self._run.store.where()} is pruned: {reason}")
-        deleted = [
-            step for step in self._expired(newest, len(steps)) if dry_run or self._delete(step)
-        ]
-        return sorted(deleted), list(dict.fromkeys(self._warnings))
+        expired = self._expired(newest, len(steps))
+        failures = {step: [] if dry_run else self._delete(step) for step in expired}
+        deleted = {step for step in expired if not failures[step]}
+        failed = [sentence for each in failures.values() for sentence in each]
+        warnings = list(dict.fromkeys(self._warnings))
+        return Pruned(sorted(deleted), sorted(set(steps) - deleted), warnings, failed)
 
     def forget(self, step: int) -> None:
         """Say that a step has been deleted."""
@@ -186,13 +197,15 @@ class Retention:
             self._found[number] = _Found.UNKNOWN
         return None
 
-    def _delete(self, step: int) -> bool:
+    def _delete(self, step: int) -> list[str]:
+        """Returns a sentence if it fails."""
         self._found[step] = _Found.UNKNOWN
-        with self._only_warning(f"could not delete step {step}"):
+        try:
             if left := delete_checkpoint(self._run.child(step)):
                 self._warnings.append(left_behind(step, left))
-            return True
-        return False
+        except ZshardError as error:
+            return [f"could not delete step {step}: {error}"]
+        return []
 
     @contextmanager
     def _only_warning(self, what: str) -> Iterator[None]:
