@@ -122,7 +122,29 @@ def test_optimizers_in_other_layouts_lose_whole_parameters_too(command):
     command("salvage old new", 1)
     del numbered["state"][0]
     flat = {key: value for key, value in flat.items() if ".a.b." in key}
-    assert_same(zshard.load_sharded("new"), {"numbered": numbered, "flat": flat})
+    expected = {"flat": flat, "incomplete": {"numbered": numbered}}
+    assert_same(zshard.load_sharded("new"), expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda optim: optim, lambda optim: [optim, {"a": 1}]])
+def test_an_optimizers_own_state_dict_loads_with_a_gap_only_on_request(command, wrap):
+    state = training_state(Model())
+    train(state, 1)
+    saved = state["optim"].state_dict()
+    zshard.save_sharded("old", {"model": state["model"], "optim": wrap(saved), "incomplete": 7})
+    damage(next(Path("old/optim").glob("**/state/1/exp_avg")))
+
+    assert "--rename 'incomplete_/='" in command("salvage old new", 1)
+
+    fresh = training_state(Model())
+    target = {"model": fresh["model"], "optim": wrap(fresh["optim"]), "incomplete": 0}
+    with pytest.raises(MismatchError, match=r"'optim.* not in the checkpoint"):
+        zshard.load_sharded("new", target)
+    del saved["state"][1]
+    assert zshard.load_sharded("new", target, rename={"incomplete_/": ""})["incomplete"] == 7
+    assert_same(fresh["optim"].state_dict()["state"], saved["state"])
+    command("reshard new accepted --rename incomplete_/=")
+    assert_same(zshard.load_sharded("accepted")["optim"], wrap(saved))
 
 
 def test_no_half_of_a_subclass_and_no_weight_without_its_scale_is_kept(command):
@@ -157,13 +179,19 @@ def test_per_rank_values_are_kept_rank_by_rank(command):
     assert list(command("salvage old new --json", 1)["lost"]) == ["own@1/data", "own@1/at"]
     new = zshard.open("new")
     assert (new.world_size, dict(new.tree["seed"])) == (3, {0: 0, 1: 1, 2: 2})
-    assert {rank: own["data"][0] for rank, own in new.tree["own"].items()} == {0: 0, 2: 2}
+    for target in ({"at": 0}, zshard.PerRank({"at": 0})):  # no other rank's value stands in
+        with pytest.raises(MismatchError, match="'own' is not in the checkpoint"):
+            zshard.load_sharded("new", {"own": target})
+    with pytest.warns(ZshardWarning, match="own"):
+        back = zshard.load_sharded("new", {"own": zshard.PerRank({})}, rename={"incomplete/": ""})
+    assert {rank: own["data"][0] for rank, own in back["own"].saved.items()} == {0: 0, 2: 2}
 
     rank_document("old", 0).write_text("{")
-    lost = command("salvage old new --overwrite --json", 1)["lost"]
-    assert {"seed@0", "own@0", "shards@0", "shards@2/codes", "long"} < set(lost)
-    tree = zshard.open("new").tree
-    assert list(tree) == ["w", "seed", "own"]
+    report = command("salvage old new --overwrite --json", 1)
+    assert {"seed@0", "own@0", "shards@0", "shards@2/codes", "long"} < set(report["lost"])
+    assert report["set_aside"] == {"seed": "incomplete/seed", "own": "incomplete/own"}
+    assert list(zshard.open("new").tree) == ["w", "incomplete"]
+    tree = zshard.open("new").tree["incomplete"]
     assert (dict(tree["seed"]), list(tree["own"])) == ({1: 1, 2: 2}, [2])
 
 

@@ -11,6 +11,7 @@ from zshard.browse.display import Display, count
 from zshard.cli.inspecting import described
 from zshard.cli.outcome import Outcome
 from zshard.cli.sharding_file import read_sharding
+from zshard.errors import listing, warn
 from zshard.jobs.salvage import salvage as salvage_job
 from zshard.tree.selection import Excluding, Select
 
@@ -76,13 +77,20 @@ def export(args: Namespace) -> Outcome:
 
 def salvage(args: Namespace) -> Outcome:
     options = _given(args, "overwrite", *_JOB_OPTIONS)
-    checkpoint, lost, unchecked = salvage_job(args.path, args.dst, **options)
+    checkpoint, lost, unchecked, set_aside = salvage_job(args.path, args.dst, **options)
     view, report, *_ = written(checkpoint)
     facts = [*view.facts, ("lost", count(len(lost), "name") if lost else "nothing")]
     if unchecked:
         facts.append(("unchecked", f"{count(len(unchecked), 'name')} with no checksums"))
+    if set_aside:
+        prefix = next(iter(set_aside.values())).partition("/")[0] + "/"
+        warn(
+            f"a load would not notice the gaps in {listing(set_aside)}, so the rest is kept below "
+            f"{prefix!r}. To use it all the same, reshard or load with rename={{{prefix!r}: ''}}"
+        )
     view = Display(view.title, facts, ["lost", "why"], list(lost.items()))
-    return Outcome(view, {**report, "lost": lost, "unchecked": unchecked}, clean=not lost)
+    more = {"lost": lost, "unchecked": unchecked, "set_aside": set_aside}
+    return Outcome(view, {**report, **more}, clean=not lost)
 
 
 def written(checkpoint: zshard.Checkpoint) -> Outcome:

@@ -32,6 +32,7 @@ class Salvaged(NamedTuple):
     checkpoint: Checkpoint
     lost: dict[str, str]  # each name that was left out, and why; a rank's value is `name@rank`
     unchecked: list[str]  # kept, but from a format with no checksums
+    set_aside: dict[str, str]  # the old and new name of each value whose gaps no load would notice
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ def salvage(
             f"{next(iter(losses.reasons.values()))}"
         )
 
+    tree, set_aside = _set_aside(tree, losses.incomplete)
     sound = Checkpoint(contents.derived(tree).with_files(dict.fromkeys(files)))
     written = reshard(
         sound,
@@ -94,6 +96,7 @@ def salvage(
         written,
         {name: reason for name, (_, reason) in zip(names, lost, strict=True)},
         [name for name, lazy in sound.items() if not lazy._array.has_checksums],
+        set_aside,
     )
 
 
@@ -162,6 +165,18 @@ def _without_scales(tree: Tree, damaged: Mapping[Array, str]) -> dict[Array, str
     }
 
 
+def _set_aside(tree: Tree, paths: list[Path]) -> tuple[Tree, dict[str, str]]:
+    """Move these below a new group, so that a load misses them until `rename=` moves them back."""
+    remaining = {path[:end] for path, _ in trees.leaves(tree) for end in range(len(path) + 1)}
+    paths = [path for path in paths if path in remaining]
+    group, taken = "incomplete", {name_of(path[:1]).partition("/")[0] for path in remaining}
+    while group in taken:
+        group += "_"
+    rest = editing.edited(tree, dict.fromkeys(paths, editing.DROPPED))
+    moved = editing.edited(rest, {(group, *path): trees.at(tree, path) for path in paths})
+    return moved, {name_of(path): name_of((group, *path)) for path in paths}
+
+
 def _depends_on(name: str) -> str:
     return f"it is sound, but would load wrong without {name!r}"
 
@@ -173,18 +188,26 @@ class _Losses:
         self.changes: dict[Path, object] = {}
         self.reasons: dict[Path, str] = {}
         self._damaged = damaged
+        incomplete: dict[Path, None] = {}
         for path, leaf in trees.leaves(tree):
             if not (causes := self._damage_in(leaf, path)):
                 continue
             self.reasons |= causes
             parts = _inseparable(tree, path)
-            if not parts and type(leaf) is RankValues:
+            is_by_rank = not parts and type(leaf) is RankValues
+            # A load would step on without an optimizer's state, and fill a rank's from the others.
+            if (optimizer := _optimizer_that_hides(tree, path)) is not None or is_by_rank:
+                incomplete[_outside_lists(tree, path if optimizer is None else optimizer)] = None
+            if is_by_rank:
                 self._keep_sound_ranks(leaf, path)
                 continue
             for part in parts or [path]:
                 if part not in self.changes:
                     self.changes[part] = editing.DROPPED
                     self._note_rest(trees.at(tree, part), part, next(iter(causes)))
+        self.incomplete = [
+            path for path in incomplete if not any(path[:n] in incomplete for n in range(len(path)))
+        ]
 
     def _damage_in(self, node: Tree, base: Path) -> dict[Path, str]:
         found = {}
@@ -232,12 +255,32 @@ def _of_parameter(optimizer: dict[object, Tree], path: Path) -> list[Path]:
     A load takes a parameter with settings and no state for one that has not been stepped yet.
     """
     if path[0] == "state" and path[1:] and "param_groups" in optimizer:
-        groups = optimizer["param_groups"]
-        is_named = type(groups) in trees.DICTS and isinstance(path[1], str) and path[1] in groups
-        return [path[:2], ("param_groups", path[1])] if is_named else [path[:2]]
+        return [path[:2], ("param_groups", path[1])] if _is_named(optimizer, path) else [path[:2]]
     # DCP's flattened layout has "state.<parameter>.<field>" and "param_groups.<parameter>.<key>".
     section, _, rest = str(path[0]).partition(".")
     if section != "state" or not any(str(key).startswith("param_groups.") for key in optimizer):
         return []
     owners = {f"{each}.{rest.rpartition('.')[0]}" for each in ("state", "param_groups")}
     return [(key,) for key in optimizer if str(key).rpartition(".")[0] in owners]
+
+
+def _is_named(optimizer: dict[object, Tree], path: Path) -> bool:
+    """Whether the path leads into the state of a parameter that has settings under its name."""
+    groups = optimizer["param_groups"]
+    name = path[1] if path[0] == "state" and path[1:] else None
+    return type(groups) in trees.DICTS and isinstance(name, str) and name in groups
+
+
+def _optimizer_that_hides(tree: Tree, path: Path) -> Path | None:
+    """The optimizer around a leaf, if it would load without that leaf and say nothing."""
+    for depth in range(len(path)):
+        node = trees.at(tree, path[:depth])
+        if type(node) in trees.DICTS and {"state", "param_groups"} <= node.keys():
+            return None if _is_named(node, path[depth:]) else path[:depth]
+    return None
+
+
+def _outside_lists(tree: Tree, path: Path) -> Path:
+    """The outermost list around a path, or else the path. A list that is split stays a dict."""
+    above = (path[:depth] for depth in range(len(path)))
+    return next((each for each in above if type(trees.at(tree, each)) in trees.SEQUENCES), path)
