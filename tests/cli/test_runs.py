@@ -14,6 +14,7 @@ from tests.support import ROOT, Place, assert_same, files_in, flip_bit, noise
 from zshard.browse import verify
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.storage.commit.workspace import Workspace
+from zshard.storage.local import LocalStore
 
 FROZEN = noise((256, 256))
 LOSSES = {5: 3.0, 10: 1.0, 20: float("nan"), 100: 2.0}
@@ -215,6 +216,25 @@ def test_cp_copies_one_checkpoint(command, run, where):
     assert command("cp run/10 copy --overwrite --json" + flag)["values"] == {"step": 10}
     assert "is a run's folder" in command("cp copy run", 2)
     assert "is one checkpoint" in command("cp run copy --overwrite", 2)
+    before = files_in("run")
+    assert "lies inside" in command("cp run run/5/backup", 2)
+    assert files_in("run") == before
+
+
+def test_cp_says_where_a_failed_copy_has_left_its_files(command, run, monkeypatch):
+    def batch(self, **_):
+        raise zshard.StorageError("the disk is full")
+
+    monkeypatch.setattr(LocalStore, "batch", batch)
+    assert "note: What has arrived stays in" in command("cp run/5 copy", 3)
+
+
+def test_a_step_without_its_manifest_is_damage_even_if_it_is_the_only_one(command, run):
+    Path("run/10/zarr.json").unlink()
+    assert command("cp run backup --json", 3)["failed_steps"] == [10]
+    command("rm run/5 run/20 run/100")
+    assert command("verify run --json", 1)["damaged_steps"] == [10]
+    assert "has a manifest any more" in command("inspect run", 3)
 
 
 def test_cp_copies_a_run_and_goes_on_after_a_damaged_step(command, run, s3):
@@ -276,6 +296,7 @@ def test_prune_deletes_nothing_on_doubtful_rules(command, run):
         "run --keep-every 10": "--keep-every needs --keep-last",
         "run --keep-best 1": "--keep-best needs --metric",
         "run --keep-last 1 --metric loss": "--metric needs --keep-best",
+        "run --keep-last 1 --mode max": "--mode needs --keep-best",
         "run --keep-best 1 --metric los": "nearest: 'loss'",
         "run/5 --keep-last 1": "not a run's folder",
     }.items():

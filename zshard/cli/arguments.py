@@ -77,7 +77,7 @@ def _retention(add: Add) -> None:
     add("--keep-every", type=int, metavar="N", help="keep the steps that are multiples of N")
     add("--keep-best", type=int, metavar="N", help="keep the N steps with the best --metric")
     add("--metric", metavar="NAME", help="a name in the metrics that the steps were saved with")
-    add("--mode", choices=["min", "max"], default="min", help="which is best (default: min)")
+    add("--mode", choices=["min", "max"], help="which is best (default: min)")
     add("--dry-run", action="store_true", help="list what would be deleted, and delete nothing")
 
 

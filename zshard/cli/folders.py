@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from itertools import compress
 from typing import Literal, NamedTuple
 
@@ -12,8 +13,8 @@ from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
 from zshard.formats.native.reader import open_stored
 from zshard.formats.parallel import on_threads
-from zshard.runs.damage import has_lost_manifest
 from zshard.runs.folder import RunFolder
+from zshard.runs.soundness import has_lost_manifest
 from zshard.spec import keys, limits
 from zshard.spec.manifest import is_bare_zarr
 from zshard.storage.commit.ownership import has_bookkeeping
@@ -45,16 +46,26 @@ def manifest_in(store: Store) -> bytes | None:
 
 
 def run_at(store: Store) -> RunFolder | None:
-    """The run whose folder this is, if it has a step in zshard's format."""
+    """The run whose folder this is, if it has a step in zshard's format, even a damaged one."""
+    if manifest_in(store) is not None:
+        return None
     run = RunFolder(store)
-    return run if manifest_in(store) is None and run.latest() is not None else None
+    return run if run.latest() or steps_of(run, is_or_was_committed) else None
 
 
-def steps_of(run: RunFolder) -> list[int]:
-    """As `run.steps()`, which looks into one folder at a time."""
+def steps_of(run: RunFolder, test: Callable[[RunFolder, int], object]) -> list[int]:
+    """The steps that pass a test. Unlike `run.steps()`, it looks into many folders at once."""
     numbers = run.numbers()
-    found = on_threads(lambda n: run.committed(n) is not None, numbers, threads_for(run.store))
+    found = on_threads(lambda n: bool(test(run, n)), numbers, threads_for(run.store))
     return list(compress(numbers, found))
+
+
+def is_or_was_committed(run: RunFolder, step: int) -> bool:
+    return run.committed(step) is not None or has_lost_manifest(run.child(step))
+
+
+def missing_manifest(store: Store) -> str:
+    return f"its manifest, {store.where(keys.METADATA)}, is missing"
 
 
 def step_of(name: str) -> int | None:
@@ -94,9 +105,7 @@ def look_into(store: Store, *, is_step: bool = False) -> Found | None:
         if run_at(store):
             return Found("run", reason="it holds steps of its own")
         if is_step and has_lost_manifest(store):
-            return Found(
-                "damaged", reason=f"its manifest, {store.where(keys.METADATA)}, is missing"
-            )
+            return Found("damaged", reason=missing_manifest(store))
         return None
     except CorruptCheckpointError as error:
         return Found("damaged", reason=str(error))

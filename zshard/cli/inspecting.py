@@ -63,8 +63,8 @@ def described(checkpoint: Checkpoint, folded: bool = True) -> Outcome:
 def inspect(args: Namespace) -> Outcome:
     if isinstance(run := _open(args), Contents):
         return described(Checkpoint(run), folded=not args.all)
-    if not (steps := steps_of(run)):
-        raise CheckpointNotFoundError(f"the steps of {run.store.where()} have just been deleted")
+    if not (steps := steps_of(run, RunFolder.committed)):
+        raise CorruptCheckpointError(f"no step of {run.store.where()} has a manifest any more")
     latest = Checkpoint(open_contents(run.child(steps[-1])))
     view, report, *_ = described(latest, folded=not args.all)
     view.facts = [("run", f"step {steps[-1]}, the latest of {len(steps):,}"), *view.facts]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -124,9 +126,12 @@ def _row(name: str, found: Found) -> _Row:
 
 def _when_saved(contents: Contents) -> str | None:
     """When its manifest was written. A file that it shares with an earlier step is older."""
-    files = contents.store.statuses()
+    store, seconds = contents.store, None
     if contents.save_id is None:
-        seconds = max((file.modified for file in files), default=None)
+        seconds = max((file.modified for file in store.statuses()), default=None)
+    elif store.is_folder:  # with no walk through its thousands of files
+        with suppress(OSError):
+            seconds = os.path.getmtime(f"{store.url}/{keys.METADATA}")
     else:
-        seconds = next((file.modified for file in files if file.key == keys.METADATA), None)
+        seconds = next((f.modified for f in store.statuses() if f.key == keys.METADATA), None)
     return None if seconds is None else datetime.fromtimestamp(int(seconds), UTC).isoformat()

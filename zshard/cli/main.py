@@ -78,7 +78,7 @@ def _connected(address: str | None) -> Iterator[Client | None]:
 
 def _say(kind: str, message: object) -> None:
     text = _RENAMING.sub(r"--rename '\1=\2'", str(message))
-    text = _KEYWORD.sub(lambda match: _FLAGS[match[1]], text)
+    text = _KEYWORD.sub(lambda match: _FLAGS[match[1]], text).rstrip()
     print(f"zshard: {kind}:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
 
 
@@ -103,6 +103,8 @@ def _run(args: Namespace) -> int:
 def _report(error: zshard.ZshardError) -> int:
     """Say what went wrong, and return the exit code for it."""
     _say("error", error)
+    for note in getattr(error, "__notes__", ()):
+        _say("note", note)
     failed = isinstance(error, zshard.StorageError | zshard.CorruptCheckpointError)
     return FAILED if failed else BAD_REQUEST
 

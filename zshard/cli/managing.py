@@ -8,7 +8,7 @@ from functools import partial
 import zshard
 from zshard.browse.display import Display, count
 from zshard.cli.commands import written
-from zshard.cli.folders import manifest_in, run_at, steps_of
+from zshard.cli.folders import is_or_was_committed, manifest_in, missing_manifest, run_at, steps_of
 from zshard.cli.outcome import Outcome
 from zshard.errors import (
     CheckpointExistsError,
@@ -20,9 +20,11 @@ from zshard.errors import (
     listing,
     warn,
 )
+from zshard.formats.native.recognising import enclosing
 from zshard.runs.folder import RunFolder
 from zshard.runs.policy import Policy
 from zshard.runs.prune import prune as prune_run
+from zshard.runs.soundness import has_lost_manifest
 from zshard.storage.locate import locate, second_options
 from zshard.storage.store import Store
 
@@ -50,14 +52,20 @@ def cp(args: Namespace) -> Outcome:
             f"{target.where()} is one checkpoint, and {run.store.where()} is a run; give one "
             "step's path, or choose another folder for the run"
         )
+    if (outer := enclosing(target)) is not None:
+        raise UnsupportedValueError(
+            f"{target.where()} lies inside the checkpoint {outer.where()}; choose another path"
+        )
     copied, failed, errors = [], [], []
-    steps = steps_of(run)
+    steps = steps_of(run, is_or_was_committed)
     for step in reversed(steps):  # the one that matters most comes first
         try:
+            if has_lost_manifest(run.child(step)):
+                raise CorruptCheckpointError(missing_manifest(run.child(step)))
             copy(run.path(step), f"{target.url}/{step}")
             copied.append(step)
         except (CorruptCheckpointError, CheckpointExistsError, CheckpointNotFoundError) as error:
-            if run.committed(step):  # or else its trainer has deleted it
+            if is_or_was_committed(run, step):  # or else its trainer has deleted it
                 failed.append(step)
                 errors.append(type(error)(f"step {step} was not copied: {error}"))
     _warn_of_the_rest(run, steps, target)
@@ -97,23 +105,23 @@ def rm(args: Namespace) -> Outcome:
 def prune(args: Namespace) -> Outcome:
     if args.keep_last is args.keep_every is args.keep_best is None:
         raise UnsupportedValueError("say which steps to keep, with --keep-last or --keep-best")
-    if args.metric is not None and args.keep_best is None:
-        raise UnsupportedValueError("--metric needs --keep-best, or the best step would not stay")
-    policy = Policy(args.keep_last, args.keep_every, args.keep_best, args.metric, args.mode)
+    if args.keep_best is None and (args.metric is not None or args.mode):
+        flag = "--mode" if args.metric is None else "--metric"
+        raise UnsupportedValueError(f"{flag} needs --keep-best, or the best step would not stay")
+    mode = args.mode or Policy.mode
+    policy = Policy(args.keep_last, args.keep_every, args.keep_best, args.metric, mode)
     store = locate(args.path, args.storage_options)
     if (run := run_at(store)) is None:
         raise CheckpointNotFoundError(
             f"{store.where()} is not a run's folder, which holds zshard checkpoints named by step"
         )
-    deleted, kept, warnings = prune_run(run, policy, dry_run=args.dry_run)
-    # After a save these are only warnings. Here, deleting is the whole job.
-    failures = [text for text in warnings if text.startswith("could not delete")]
-    for text in warnings:
-        if text not in failures:
-            warn(text)
+    pruned = prune_run(run, policy, dry_run=args.dry_run)
+    deleted, kept = pruned.deleted, pruned.kept
+    for text in pruned.warnings:
+        warn(text)
     did, fate = ("Would delete", "to delete") if args.dry_run else ("Deleted", "deleted")
     fates = dict.fromkeys(kept, "kept") | dict.fromkeys(deleted, fate)
     title = f"{did} {len(deleted):,} of {count(len(fates), 'step')} in {store.url}"
     report = {"path": store.url, "dry_run": args.dry_run, "deleted": deleted, "kept": kept}
     view = Display(title, (), ["step", ""], sorted(fates.items()))
-    return Outcome(view, report, errors=list(map(StorageError, failures)))
+    return Outcome(view, report, errors=list(map(StorageError, pruned.failed)))
