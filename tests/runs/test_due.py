@@ -132,6 +132,17 @@ def test_the_programs_own_handler_runs_and_stays(tmp_path, is_set_first):
     assert signal.getsignal(USR1) is handler
 
 
+def test_a_handler_that_calls_the_managers_outlives_it(tmp_path):
+    signal.signal(USR1, signal.SIG_IGN)
+    runs = CheckpointManager(tmp_path, signals=USR1)
+    earlier = signal.signal(USR1, handler := lambda *args: earlier(*args))
+    signal.raise_signal(USR1)
+    assert runs.due(1) and not runs.due(2)
+    del runs
+    signal.raise_signal(USR1)
+    assert signal.getsignal(USR1) is handler
+
+
 def test_an_event_loop_keeps_its_wakeup_pipe(tmp_path):
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
@@ -283,6 +294,11 @@ def _until_preempted(runs, step=1):
     return step
 
 
+def _until_a_vote_is_over(runs):
+    while not runs._schedule._alarm._voter._results:
+        time.sleep(0.001)
+
+
 def _drifting(rank, folder):
     """No collective, steps that leap and go back, repeated questions, and two managers."""
     ours = random.Random(rank)
@@ -311,8 +327,7 @@ def _promptly(rank, folder):
     if rank == 1:
         threading.Timer(0.05, os.kill, [os.getpid(), TERM]).start()
     else:
-        while not runs._schedule._alarm._voter._results:
-            time.sleep(0.001)
+        _until_a_vote_is_over(runs)
     dist.barrier()
     assert runs.due(2) and runs.preempted
 
@@ -366,12 +381,14 @@ def _about_different_steps(rank, folder):
     runs = CheckpointManager(folder, signals=TERM)
     assert not runs.due(100 if rank else 1)
     dist.barrier()
-    signal.raise_signal(TERM)
+    if rank == 0:
+        signal.raise_signal(TERM)
+    _until_a_vote_is_over(runs)
     if rank:
-        _until_preempted(runs, 101)
+        assert runs.due(101)
     else:
         with pytest.raises(zshard.MismatchError, match="the same steps"):
-            _until_preempted(runs, 2)
+            runs.due(2)
 
 
 def _with_an_absent_rank(rank, folder):
@@ -395,8 +412,7 @@ def _while_torch_waits_on_the_store(rank, folder):
         store.wait(["answered"])
     else:
         signal.raise_signal(TERM)
-        while runs._schedule._alarm._voter._has_a_signal():
-            time.sleep(0.001)
+        _until_a_vote_is_over(runs)
         store.set("answered", "")
     dist.barrier()
     assert runs.due(2)

@@ -29,6 +29,7 @@ _LOOKS_A_SECOND = 4_000  # by all ranks together: a twentieth of what a TCPStore
 _NAP_SECONDS = 0.05
 _EXIT_SECONDS = 10.0
 _CALL = Call("due", is_vote=True)
+_REQUESTS = "requests"  # the counter's key
 
 
 class Reason(IntEnum):
@@ -62,6 +63,11 @@ class _Result(NamedTuple):
     furthest: _Place
     reason: int
     requests: int  # the counter's value, which this vote has settled
+
+
+def _requests_in(store: KeyValueStore) -> int:
+    """Not by adding 0, which a FileStore would append to its file at every look."""
+    return int(store.compare_set(_REQUESTS, "", "0"))
 
 
 class Voter:
@@ -167,7 +173,7 @@ class Voter:
             if has_reason or time.monotonic() - looked >= self._look_seconds:
                 looked = time.monotonic()
                 with in_contact():
-                    requests = store.add("requests", int(has_reason))
+                    requests = store.add(_REQUESTS, 1) if has_reason else _requests_in(store)
                 if requests != self._settled:
                     with suppress(Abandoned):  # a rank has left without voting
                         self._meet(store)
@@ -194,7 +200,7 @@ class Voter:
         result = None
         if votes := coordinator.gather(_Vote(place, self._taken)):
             with in_contact():  # all are here, so none is adding to it
-                requests = store.add("requests", 0)
+                requests = _requests_in(store)
             result = _Result(max(v.place for v in votes), max(v.reason for v in votes), requests)
         result = coordinator.broadcast(_Result, result)
         earlier = self._results.get(result.furthest.asked, result)

@@ -85,7 +85,8 @@ class _Handler:
             # Only a second Ctrl-C interrupts.
             if not (is_news and self.previous is signal.default_int_handler):
                 self.previous(number, frame)
-        elif not watches:  # the last was closed on a thread that could not restore the handler
+        elif not watches and signal.getsignal(number) is self:
+            # The last watch was closed on a thread that could not restore the handler.
             signal.signal(number, self.previous)
             signal.raise_signal(number)
 
