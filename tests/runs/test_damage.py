@@ -17,6 +17,8 @@ from tests.runs.test_readers import at_a_chunk, state, step_of
 from tests.runs.test_retention import SPOILERS
 from tests.support import Place, flip_bit
 from zshard import CheckpointManager, CorruptCheckpointError, ZshardWarning
+from zshard.formats.native.array import StoredArray
+from zshard.storage import waiting
 
 
 def saved(runs, *steps, **options):
@@ -69,7 +71,7 @@ def test_overwrite_replaces_a_damaged_step_on_any_store(place):
     assert step_of(runs.load()) == 7
 
 
-@pytest.mark.parametrize("how", ["forbidden", "I/O error", "newer"])
+@pytest.mark.parametrize("how", ["forbidden", "newer"])
 def test_what_is_not_damage_is_neither_passed_over_nor_replaced(path, monkeypatch, how):
     runs = saved(CheckpointManager(path), 1, 2)
     root = (path / "2/zarr.json").read_bytes()
@@ -82,6 +84,42 @@ def test_what_is_not_damage_is_neither_passed_over_nor_replaced(path, monkeypatc
             runs.save(2, state(7))
     (path / "2/zarr.json").write_bytes(root)
     assert step_of(runs.load()) == 2
+
+
+@pytest.mark.parametrize("lasts", [True, False])
+def test_an_io_error_is_damage_if_it_lasts(path, monkeypatch, lasts):
+    runs = saved(CheckpointManager(path), 1, 2)
+    monkeypatch.setattr(zshard.storage.local.LocalStore, "is_folder", False)
+    with monkeypatch.context() as patch:
+        SPOILERS["I/O error"](path / "2/b/c.0", patch)
+        monkeypatch.setattr(waiting, "wait", lambda _: lasts or patch.undo())
+        if not lasts:
+            assert step_of(runs.load(fallback=True)) == 2
+            return
+        with pytest.raises(zshard.StorageError, match="cannot tell whether it is damaged"):
+            runs.save(2, state(7))
+        with pytest.warns(ZshardWarning, match="back to step 1 .*\n.*Input/output error"):
+            assert step_of(runs.load(fallback=True)) == 1
+        runs.save(2, state(7), layout="packed")
+    assert step_of(runs.load()) == 7
+
+
+def test_damage_that_steps_share_is_found_again_by_one_chunk(path, monkeypatch, caplog):
+    runs = saved(CheckpointManager(path, incremental=True), 1)
+    for step in (2, 3, 4):
+        runs.save(step, state(2))
+    flip_bit(path / "4/b/c.0", 0)
+    checked, verify = [], StoredArray.verify
+    monkeypatch.setattr(
+        StoredArray, "verify", lambda a, *rest: checked.append(a.name) or verify(a, *rest)
+    )
+    with pytest.warns(ZshardWarning, match="back to step 1"):
+        runs.load(fallback=True)
+    assert "".join(checked) == "ab" + "b" + "b" + "bab"
+    checked.clear()
+    runs.save(2, state(7))
+    assert checked == ["b"]
+    assert "deleting step 2 to save it again" in caplog.text
 
 
 def test_an_edited_file_is_no_reason_to_fall_back_or_to_replace(path):
@@ -292,3 +330,15 @@ def test_a_load_logs_one_line(path, caplog, options):
             runs.load({"absent": 0}, **options)
     (line,) = caplog.messages
     assert re.fullmatch(rf"loaded {re.escape(repr(runs.path(1)))}: 48 B in [\d.]+ s", line)
+
+
+def test_the_log_counts_what_is_read_early(path, caplog):
+    def linear():
+        module = torch.nn.Linear(4, 4, bias=False)
+        module.register_load_state_dict_pre_hook(lambda _, values, *rest: values["weight"].sum())
+        return module
+
+    zshard.save_sharded(path, linear())
+    with caplog.at_level(logging.INFO, "zshard"):
+        zshard.load_sharded(path, linear())
+    assert ": 64 B in " in caplog.messages[-1]

@@ -1,4 +1,9 @@
+import copy
+import gc
 import os
+import pickle
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -118,3 +123,31 @@ def test_bad_numbers(path, call):
 def test_bad_options(path, call, message):
     with pytest.raises(zshard.UnsupportedValueError, match=message):
         call(path)
+
+
+def test_a_manager_that_has_been_used_can_be_pickled_and_copied(path):
+    runs = CheckpointManager(path, keep_best=1, metric="loss", incremental=True, every_seconds=9)
+    for step in (0, 1):
+        runs.save_async(step, state(step), metrics={"loss": step})
+    runs.load(fallback=True)
+    for step, clone in enumerate(
+        [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], 2
+    ):
+        clone(runs).save(step, state(step), metrics={"loss": step})
+        assert runs.steps() == [0, step]
+
+
+def test_a_dropped_manager_catches_signals_until_its_save_ends_even_if_that_fails(path):
+    before, go, ended = signal.getsignal(signal.SIGUSR1), threading.Event(), threading.Event()
+    runs = CheckpointManager(path, signals=signal.SIGUSR1, incremental=True)
+    future = runs.save_async(1, state(1), progress=lambda *_: go.wait() / 0)
+    future.add_done_callback(lambda _: ended.set())
+    del runs
+    gc.collect()
+    during = signal.getsignal(signal.SIGUSR1)
+    go.set()
+    assert ended.wait(30) and isinstance(future.exception(), ZeroDivisionError)
+    assert during != before
+    # Only the main thread can put a handler back, so see that the next manager's going does it.
+    CheckpointManager(path, signals=signal.SIGUSR1)
+    assert signal.getsignal(signal.SIGUSR1) == before

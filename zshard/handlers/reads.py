@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -33,6 +35,19 @@ if TYPE_CHECKING:
 # A string, so that torch is not imported.
 Device: TypeAlias = "torch.device | str | int | None"
 Reader = Callable[[list[Request], Advance], None]
+
+_sizes: ContextVar[list[int]] = ContextVar("zshard_sizes_read")
+
+
+@contextmanager
+def counting_reads() -> Iterator[list[int]]:
+    """The bytes of each `Reads.run` inside it. Hooks and handlers make runs of their own."""
+    sizes: list[int] = []
+    token = _sizes.set(sizes)
+    try:
+        yield sizes
+    finally:
+        _sizes.reset(token)
 
 
 @dataclass
@@ -213,6 +228,7 @@ class Reads:
                 new += own
         prefer_huge_pages({r.sink.bounds for r in new if isinstance(r.sink, HostBuffer)})
         total = sum(request.nbytes for request in requests)
+        _sizes.get([]).append(total)
         try:
             with reporting(progress, "load", total) as advance:
                 (read or planner.read)(requests, advance)

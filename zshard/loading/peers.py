@@ -26,6 +26,7 @@ from zshard.engine.views.base import View
 from zshard.errors import MismatchError, UnsupportedValueError
 from zshard.formats.contents import Contents
 from zshard.handlers.process_group import process_place, store_of
+from zshard.handlers.reads import counting_reads
 from zshard.loading import sharing
 from zshard.loading.relay import Relay
 from zshard.loading.schedule import Schedule
@@ -47,15 +48,16 @@ class Peers:
     """A rank that loads alone. `_Group` is the same for several."""
 
     rank, size = 0, 1
-    _url, _nbytes = "", 0  # for the log
+    _url = ""  # for the log
 
     def run(self, load: Callable[[], T]) -> T:
         """Run a load, which makes the calls below in the same order on every rank."""
         began = time.perf_counter()
-        loaded = self._run(load)
+        with counting_reads() as sizes:
+            loaded = self._run(load)
         if self.rank == 0:
             whose = f" on the first of {self.size:,} ranks" if self.size > 1 else ""
-            amount, seconds = format_bytes(self._nbytes) + whose, time.perf_counter() - began
+            amount, seconds = format_bytes(sum(sizes)) + whose, time.perf_counter() - began
             _log.info("loaded %r: %s in %.2f s", self._url, amount, seconds)
         return loaded
 
@@ -74,21 +76,22 @@ class Peers:
     def from_first_rank(self, kind: type[M], decide: Callable[[], M]) -> M:
         return decide()
 
-    def first_finding(self, own: str) -> str:
-        """What the lowest rank that found anything found, or nothing."""
+    def first_finding(self, own: M) -> M:
+        """The lowest rank's message whose fields are not all empty, if there is one."""
         return own
 
     def open(self, contents_now: Callable[[], Contents]) -> Contents:
+        contents = self._open(contents_now)
+        self._url = contents.store.url
+        return contents
+
+    def _open(self, contents_now: Callable[[], Contents]) -> Contents:
         return contents_now()
 
     def agree(self) -> None:
         """Return once every rank has come this far. Raise if one has failed."""
 
     def read(self, contents: Contents, requests: list[Request], advance: Advance) -> None:
-        self._url, self._nbytes = contents.store.url, sum(request.nbytes for request in requests)
-        self._read(contents, requests, advance)
-
-    def _read(self, contents: Contents, requests: list[Request], advance: Advance) -> None:
         planner.read(requests, advance)
 
 
@@ -113,10 +116,6 @@ class _Verdict(NamedTuple):
 
 class _Order(NamedTuple):
     identities: list[str]
-
-
-class _Finding(NamedTuple):
-    text: str
 
 
 # For each group: this process's place in its loads, and a lock that is held during one.
@@ -159,10 +158,10 @@ class _Group(Peers):
     def from_first_rank(self, kind: type[M], decide: Callable[[], M]) -> M:
         return self._thread.call(partial(announce, kind, None if self.rank else decide()))
 
-    def first_finding(self, own: str) -> str:
-        return self._thread.call(partial(_first, _Finding(own)))
+    def first_finding(self, own: M) -> M:
+        return self._thread.call(partial(_first, own))
 
-    def open(self, contents_now: Callable[[], Contents]) -> Contents:
+    def _open(self, contents_now: Callable[[], Contents]) -> Contents:
         for _ in range(_OPENINGS):
             contents = contents_now()
             opened = _Choice(_identity(contents), f"opened {contents.store.where()}")
@@ -177,7 +176,7 @@ class _Group(Peers):
     def agree(self) -> None:
         self._thread.call(agree)
 
-    def _read(self, contents: Contents, requests: list[Request], advance: Advance) -> None:
+    def read(self, contents: Contents, requests: list[Request], advance: Advance) -> None:
         from zshard.handlers.torch.links import link_for
 
         arrays = [leaf for _, leaf in trees.leaves(contents.tree) if isinstance(leaf, Array)]
@@ -191,9 +190,8 @@ class _Group(Peers):
         self._thread.call(partial(_read, schedule, link, advance))
 
 
-def _first(own: _Finding, coordinator: StoreCoordinator) -> str:
-    found = next((each for each in coordinator.gather(own) if each.text), own)
-    return coordinator.broadcast(_Finding, found).text
+def _first(own: M, coordinator: StoreCoordinator) -> M:
+    return coordinator.broadcast(type(own), next(filter(any, coordinator.gather(own)), own))
 
 
 def _compare(own: _Choice, coordinator: StoreCoordinator) -> str:

@@ -18,9 +18,10 @@ from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
 from zshard.loading.load import Keywords, load_among
 from zshard.loading.peers import Peers
-from zshard.runs.damage import Damage, has_lost_manifest, require_sound
+from zshard.runs.damage import Damage
 from zshard.runs.folder import RunFolder, Step
 from zshard.runs.latest import PATIENCE_SECONDS, no_steps
+from zshard.runs.soundness import Finding, find_damage, has_lost_manifest
 
 _SHOWN = 5
 
@@ -90,24 +91,30 @@ def load_sound(
     peers.require_same_step(step, fallback=True)
     # Ranks divide the check, unless they have copies of the run at different paths.
     part, parts = (0, 1) if peers.differ(run.store.url) else (peers.rank, peers.size)
-    search, finding = _Search(run, step), ""
+    search, finding = _Search(run, step), Finding()
+    suspects: set[str] = set()
     while True:
-        offer = peers.from_first_rank(_Offer, partial(search.offer, finding))
+        offer = peers.from_first_rank(_Offer, partial(search.offer, finding.reason))
         try:
             contents = _open(run, offer.step)
-            require_sound(contents, part, parts, given.progress)
-            finding = ""
+            # The steps of an incremental run share damage, and then one chunk settles it.
+            finding = find_damage(contents, part, parts, among=suspects) if suspects else Finding()
         except (CorruptCheckpointError, CheckpointNotFoundError) as error:
-            finding = str(error)
-        if not (finding := peers.first_finding(finding)):
-            break
+            finding = Finding(str(error))
+        if not (finding := peers.first_finding(finding)).reason:
+            finding = find_damage(contents, part, parts, progress=given.progress)
+            if not (finding := peers.first_finding(finding)).reason:
+                break
+        suspects.add(finding.chunk)
+    damage.suspects |= suspects
     damage.forget(offer.step)
     for number in offer.damaged:
         damage.note(run.committed(number), agreed=True)
     if offer.damaged:
         warn(
             f"falling back to step {offer.step} of {run.store.where()}, since newer steps are "
-            f"damaged:{offer.reasons}"
+            f"damaged:{offer.reasons}\nA later job may count them among the last or the best, so "
+            "delete those that this one will not save again"
         )
     return load_among(peers, Checkpoint(contents), state, given)
 

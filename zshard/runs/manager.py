@@ -94,9 +94,7 @@ class CheckpointManager:
 
     def path(self, step: int) -> str:
         """Where a step is, or would be, saved."""
-        if not is_count(step):
-            raise UnsupportedValueError(f"a step is a whole number from 0, not {step!r}")
-        return self._run.path(int(step))
+        return self._run.path(_number(step))
 
     def steps(self) -> list[int]:
         """The committed steps, in order."""
@@ -148,7 +146,11 @@ class CheckpointManager:
     ) -> Future[SaveReport]:
         """Like `save`, but in the background, as `save_sharded_async`."""
         keywords = self._keywords("save", save_sharded_async, options)
-        return saver.save_async(self._request(step, state, metrics, keywords))
+        future = saver.save_async(self._request(step, state, metrics, keywords))
+        # Even if the manager is dropped, a repeated signal must not end this save.
+        held = [self._schedule]
+        future.add_done_callback(lambda _: held.clear())
+        return future
 
     def wait(self) -> None:
         """Wait for the background save, and raise its failure if nobody has seen it."""
@@ -177,10 +179,10 @@ class CheckpointManager:
 
         One rank may call it, or all. A step that is not there is no error.
         """
-        self.path(step)  # refuses what is not a step
+        step = _number(step)
         saver.settle()
-        self._retention.forget(int(step))
-        delete_step(self._run, int(step))
+        self._retention.forget(step)
+        delete_step(self._run, step)
 
     def _load(
         self, state: object, step: int | None, fallback: bool, options: dict[str, Any]
@@ -209,8 +211,7 @@ class CheckpointManager:
             raise UnsupportedValueError(f"fallback= takes True or False, not {fallback!r}")
         saver.settle()
         if step is not None:
-            self.path(step)  # refuses what is not a step
-            step = int(step)
+            step = _number(step)
         if fallback:
             return load_sound(self._run, self._damage, peers, state, step, given)
         return load_agreed(self._run, peers, state, step, given)
@@ -231,21 +232,31 @@ class CheckpointManager:
         self, step: int, state: object, metrics: object, keywords: dict[str, object]
     ) -> SaveRequest:
         self._schedule.saving(step)
+        # A failed save's traceback keeps these callbacks. They must not keep the signal handlers.
+        run, damage, retention = self._run, self._damage, self._retention
+        base = BaseChoice(run.store, partial(_base, run, damage))
         return SaveRequest(
-            self._run.path(step),
+            run.path(step),
             state,
             Keywords.among(keywords),
-            check=partial(self.path, step),  # so that a bad step fails on every rank
+            check=partial(_number, step),  # so that a bad step fails on every rank
             before_writing=lambda: clear_if_damaged(
-                self._run, self._damage, int(step), overwrite=bool(keywords["overwrite"])
+                run, damage, int(step), overwrite=bool(keywords["overwrite"])
             ),
-            after_commit=lambda: self._retention.tidy(int(step)),
+            after_commit=lambda: retention.tidy(int(step)),
             metrics=metrics,
-            default_base=BaseChoice(self._run.store, self._base) if self._incremental else None,
+            default_base=base if self._incremental else None,
         )
 
-    def _base(self) -> str | None:
-        step = self._run.latest()
-        while step is not None and self._damage.is_known(step.number):
-            step = self._run.before(step.number)
-        return None if step is None else str(step.number)
+
+def _number(step: int) -> int:
+    if not is_count(step):
+        raise UnsupportedValueError(f"a step is a whole number from 0, not {step!r}")
+    return int(step)
+
+
+def _base(run: RunFolder, damage: Damage) -> str | None:
+    step = run.latest()
+    while step is not None and damage.is_known(step.number):
+        step = run.before(step.number)
+    return None if step is None else str(step.number)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import logging
 
 from zshard.errors import (
     CheckpointExistsError,
@@ -15,10 +16,13 @@ from zshard.errors import (
 from zshard.formats.detect import open_contents
 from zshard.formats.native.deleting import delete_checkpoint
 from zshard.formats.native.ownership import CHECKPOINT
-from zshard.runs.damage import Damage, has_lost_manifest, require_sound
+from zshard.runs.damage import Damage
 from zshard.runs.folder import RunFolder
+from zshard.runs.soundness import Finding, find_damage, has_lost_manifest
 from zshard.storage import waiting
 from zshard.storage.commit.ownership import inventory_for, read_inventory, refuse_foreign_files
+
+_log = logging.getLogger("zshard")
 
 # A rank that loses the race to delete a step waits this long for the winner to take its manifest.
 _LOOKS, _SECONDS_BETWEEN_LOOKS = 50, 0.1
@@ -68,22 +72,33 @@ def clear_if_damaged(run: RunFolder, damage: Damage, step: int, *, overwrite: bo
     if (found := run.committed(step)) is None:
         if not has_lost_manifest(store):
             return
+        reason = "it has lost its manifest"
     elif overwrite and store.is_folder and not damage.is_known(step):
         return  # it is replaced atomically, sound or not
-    elif not _is_damaged(run, step) or run.committed(step) != found:
+    elif not (reason := _damage_in(run, damage, step)) or run.committed(step) != found:
         return
     if (inventory := inventory_for(store, CHECKPOINT)) is not None:
         # These would stop the save anyway, and then nothing should have been deleted.
         owns = read_inventory(CHECKPOINT, inventory, store.where())
         refuse_foreign_files(store, CHECKPOINT, owns)
+        _log.warning("deleting step %d to save it again, since it is damaged: %s", step, reason)
         delete_checkpoint(store)
 
 
-def _is_damaged(run: RunFolder, step: int) -> bool:
+def _damage_in(run: RunFolder, damage: Damage, step: int) -> str:
     try:
-        require_sound(open_contents(run.child(step)))
-    except CorruptCheckpointError:
-        return True
+        contents = open_contents(run.child(step))
+    except CorruptCheckpointError as error:
+        return str(error)
     except UnsupportedValueError:  # a later release's, which may well be sound
-        return False
-    return False
+        return ""
+    finding = find_damage(contents, among=damage.suspects) if damage.suspects else Finding()
+    if not finding.reason:
+        finding = find_damage(contents)
+    # One spell of I/O errors may be the mount's, and is too little to delete a step for.
+    if finding.is_io_error and not damage.is_known(step):
+        raise StorageError(
+            f"step {step} exists, and zshard cannot tell whether it is damaged; if the storage is "
+            f"working, delete the step first. ({finding.reason})"
+        )
+    return finding.reason

@@ -180,7 +180,7 @@ class Retention:
         kept = [saved]
         while (missing := wanted + 1 - len(kept)) and earlier:
             for step in self._steps_among(earlier[:missing]):
-                if not self._damage.is_known(step) and (len(kept) > few or self._opens(step)):
+                if (len(kept) > few or self._opens(step)) and not self._damage.is_known(step):
                     kept.append(step)
             earlier = earlier[missing:]
         return 0 if missing else kept[-1]
