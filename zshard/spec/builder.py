@@ -9,9 +9,12 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 from zshard.errors import UnsupportedValueError
 from zshard.geometry.grid import Grid
@@ -38,15 +41,30 @@ def encode_metrics(metrics: object) -> Json:
         raise UnsupportedValueError(f"metrics= takes a dict, not a {type(metrics).__name__}")
     numbers = {}
     for name, given in (metrics or {}).items():
-        is_one = hasattr(given, "item") and math.prod(getattr(given, "shape", ())) == 1
-        value = given.item() if is_one else given
-        if not isinstance(name, str) or not isinstance(value, Real):
-            raise UnsupportedValueError(
-                f"metrics= takes a real number for each name, such as {{'loss': 1.9}}, but "
-                f"{name!r} is a {type(given).__name__}"
-            )
-        numbers[str.__str__(name)] = float(value)
+        if not isinstance(name, str):
+            raise UnsupportedValueError(f"the names in metrics= must be strings, not {name!r}")
+        numbers[str.__str__(name)] = _metric(name, given)
     return values.encode(numbers) if numbers else None
+
+
+def _metric(name: str, given: Any) -> float:
+    # `item` would give this rank's part, as if it were the whole.
+    if not all(placement.is_replicate() for placement in getattr(given, "placements", ())):
+        raise UnsupportedValueError(
+            f"the metric {name!r} is a DTensor of which this rank has only a part; "
+            "call its full_tensor() on every rank, and pass that"
+        )
+    if np.ma.is_masked(given) and given.size == 1:
+        return math.nan  # and not the 0.0 under the mask, which could be the best
+    is_one = hasattr(given, "item") and math.prod(getattr(given, "shape", ())) == 1
+    value = given.item() if is_one and not getattr(given, "is_meta", False) else given
+    if isinstance(value, Real):
+        with suppress(OverflowError):
+            return float(value)
+    raise UnsupportedValueError(
+        f"metrics= takes a real number for each name, such as {{'loss': 1.9}}, but "
+        f"{name!r} is a {type(given).__name__}, which gives no float"
+    )
 
 
 def fits_inline(text: str) -> bool:
