@@ -18,6 +18,7 @@ from tests.ranks import context
 from tests.support import changed_words, in_shards, noise, on_linux, process_field
 from zshard import CorruptCheckpointError, UnsupportedValueError
 from zshard.spec import limits
+from zshard.spec.builder import encode_metrics
 from zshard.spec.chunk import seal
 from zshard.spec.manifest import encode_document
 from zshard.tree.trees import NESTING
@@ -92,6 +93,15 @@ def documents(path, rng):
     while True:
         file = rng.choice(files)
         yield file, encode_document(changed_json(rng, body_of(file)))
+
+
+def incremental_fields(path, rng):
+    sample(base := path.parent / "base", layout=(layout := rng.choice(["plain", "packed"])))
+    sample(path, layout=layout, base=base)
+    body = body_of(file := path / "zarr.json") | {"metrics": encode_metrics({"loss": 1.5})}
+    fields = {name: body.pop(name) for name in ("reused", "hashes", "metrics")}
+    while True:
+        yield file, encode_document(body | changed_json(rng, fields))
 
 
 def tails(path, rng, compression=None):
@@ -169,7 +179,7 @@ def fuzz(cases, path):
         safetensors_headers,
         *(
             pytest.param(cases, marks=pytest.mark.slow)
-            for cases in (compressed_tails, tables, torch_files)
+            for cases in (incremental_fields, compressed_tails, tables, torch_files)
         ),
     ],
 )
@@ -274,10 +284,10 @@ def test_what_can_be_saved_can_be_opened_and_nothing_more_can_be_saved(tmp_path)
 
 def test_a_newer_format_version_is_refused_by_name(path):
     zshard.save_sharded(path, {})
-    (path / "zarr.json").write_bytes(encode_document({"version": 2, "anything": 1}))
-    with pytest.raises(UnsupportedValueError, match="format version 2.*upgrade zshard"):
+    (path / "zarr.json").write_bytes(encode_document({"version": 3, "anything": 1}))
+    with pytest.raises(UnsupportedValueError, match="format version 3.*upgrade zshard"):
         zshard.load_sharded(path)
-    with pytest.raises(zshard.CheckpointExistsError, match="format version 2"):
+    with pytest.raises(zshard.CheckpointExistsError, match="format version 3"):
         zshard.save_sharded(path, {}, overwrite=True)
 
 
