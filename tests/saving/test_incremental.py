@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 import threading
+from functools import partial
 
 import dask.array
 import numpy as np
@@ -17,9 +18,9 @@ from tests import faults
 from tests.executors import on_both
 from tests.ranks import run_ranks
 from tests.reference_reader import Reader
-from tests.support import assert_same, files_in, flip_bit, in_shards, noise
+from tests.support import assert_same, bytes_read_by, files_in, flip_bit, in_shards, noise, on_linux
 from zshard.formats.native.base import Base
-from zshard.saving.reuse import SCRUB_SAVES
+from zshard.saving.scrubbing import SCRUB_SAVES
 from zshard.spec.chunk import crc32c
 from zshard.storage.commit import lease
 
@@ -201,6 +202,60 @@ def test_bit_rot_is_found_within_a_few_saves(tmp_path, caplog, layout, same_base
     assert sound == sorted(sound)
     assert sound.index(True) < SCRUB_SAVES
     assert "'frozen/tiled'" in caplog.messages[0]
+
+
+def _rotten_run(folder):
+    """Two steps that share arrays which have rotted."""
+    whole = {f"w{n}": noise((32, 32), seed=n) for n in range(SCRUB_SAVES)} | {"x": np.ones(3)}
+    runs = zshard.CheckpointManager(folder, incremental=True)
+    runs.save(0, whole)
+    for file in (files := list(folder.glob("0/w*/c.0.0"))):
+        os.utime(file, (0, 0))
+    runs.save(1, whole)
+    list(map(rot, files))
+    return runs, whole
+
+
+@pytest.mark.parametrize("found_by", ["load", "verify", "save"])
+def test_once_any_damage_is_found_no_rot_is_taken_over(tmp_path, found_by):
+    runs, whole = _rotten_run(tmp_path)
+    if found_by == "load":
+        with pytest.raises(zshard.CorruptCheckpointError):
+            runs.load()
+    elif found_by == "verify":
+        assert not zshard.open(runs.path(0)).verify().ok
+    else:
+        (tmp_path / "1/x/c.0").unlink()
+        runs.save(2, whole)
+    runs.save(3, whole)
+    assert_holds(runs.path(3), whole)
+
+
+def test_other_saves_from_the_same_base_take_no_turn_away(tmp_path):
+    whole = {"w": FROZEN["tiled"], "x": np.ones(3)}
+    for skipped in (0, 1):  # so that its turn is odd once, and even once
+        runs = zshard.CheckpointManager(tmp_path / str(skipped), incremental=True)
+        runs.save(0, whole)
+        os.utime(file := largest_file(tmp_path / str(skipped)), (0, 0))
+        rot(file)
+        for step in range(SCRUB_SAVES):
+            if step >= skipped:
+                part = tmp_path / f"part-{skipped}-{step}"
+                zshard.save_sharded(part, whole, select="x", base=runs.path(step))
+            runs.save(step + 1, whole)
+        assert_holds(runs.path(SCRUB_SAVES), whole)
+
+
+@on_linux
+def test_a_base_that_is_given_again_is_not_read_in_full_again(tmp_path):
+    whole = {f"w{n}": noise((128, 1024), seed=n) for n in range(8)}
+    zshard.save_sharded(tmp_path / "0", whole)
+    os.utime(tmp_path / "0/zarr.json", (2e9, 2e9))  # later than its chunks by any clock
+    first, second = (
+        bytes_read_by(partial(zshard.save_sharded, tmp_path / name, whole, base=tmp_path / "0"))
+        for name in "ab"
+    )
+    assert second < 0.8 * first
 
 
 def _save_elsewhere(rank, path, layout):

@@ -87,7 +87,6 @@ class BasePlan(NamedTuple):
     name: str = ""
     save_id: str = ""
     arrays: tuple[BaseArray, ...] = ()
-    is_own: bool = False  # these ranks saved it, so its files have been synced
 
 
 class GlobalPlan(NamedTuple):
@@ -117,6 +116,7 @@ class Hashes(NamedTuple):
     parts: list[PartialHash]
     differing: list[int]  # of the arrays that have no hash in the base, and so were compared
     damage: str | None  # the first that it met in the base
+    damage_met: int  # how often its process has met any, anywhere
 
 
 class ToLink(NamedTuple):
@@ -124,9 +124,9 @@ class ToLink(NamedTuple):
 
     unchanged: tuple[int, ...] = ()
     arrays: tuple[int, ...] = ()  # those of them that are worth it
-    in_full: tuple[int, ...] = ()  # those of these that must be read whole
+    turns: tuple[int | None, ...] = ()  # which part of each of these to read, or None for all
     packs: tuple[int, ...] = ()
-    turn: int = 0  # which part of each of the others to read
+    are_synced: bool = False  # by an earlier save of these ranks
 
 
 class Linked(NamedTuple):

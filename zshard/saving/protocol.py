@@ -19,7 +19,8 @@ from zshard.saving.messages import BasePlan, Committed, Fingerprints, GlobalPlan
 from zshard.saving.rank_writer import RankWriter, TakenOver
 from zshard.saving.request import BaseChoice
 from zshard.saving.reuse import Reuse
-from zshard.saving.reuse_plan import ReusePlanner, Scrubbing
+from zshard.saving.reuse_plan import ReusePlanner
+from zshard.saving.scrubbing import Scrubbing
 from zshard.spec.builder import ManifestBuilder
 from zshard.spec.files import FileEntry
 from zshard.spec.values import Json

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from zshard.coordination.coordinator import Coordinator
 from zshard.coordination.messages import M
+from zshard.engine.executor.chunks import blaming
 from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import CorruptCheckpointError, StorageError
 from zshard.formats.native.array import Origin, StoredArray, forget_tables
@@ -21,8 +22,8 @@ from zshard.saving.messages import BasePlan, Hashes, Linked, PartialHash, Reused
 from zshard.saving.rank_writer import TakenOver
 from zshard.saving.request import BaseChoice
 from zshard.saving.reuse_plan import ReusePlanner
+from zshard.saving.scrubbing import windows_to_read
 from zshard.spec import keys
-from zshard.spec.chunk import crc32c
 from zshard.spec.hierarchy import zarr_metadata
 from zshard.spec.manifest import Catalog
 from zshard.spec.table import PackEntry
@@ -32,7 +33,6 @@ from zshard.storage.store import Link, Store
 T = TypeVar("T")
 Reply = TypeVar("Reply", bound=tuple[object, ...])
 
-SCRUB_SAVES = 8  # each reused byte is read back once in so many saves
 _HASH_TASK_BYTES = 64 << 20
 _LINKS_IN_A_TASK = 1024
 _NO_ARRAY = -1
@@ -58,7 +58,6 @@ class Reuse:
             store = choice.store(plan.name)
             if destination.store.can_link(store):
                 self._origin = Origin(store, plan.save_id, destination.packed)
-        self._is_own = plan.is_own
         self._started = time.monotonic()
         self._failed: set[int] = set()  # arrays that differ from the base, or are unsound in it
         self._damage: str | None = None
@@ -75,10 +74,12 @@ class Reuse:
             # By the rank that made them, since NFS could hide another's deletion from a writer.
             dropped = set(wanted.arrays).difference(reused.arrays)
             links = self._chunk_links(dropped) + self._pack_links(wanted.packs, reused.packs)
-            self._destination.store.delete([link.new for _, link in links])
+            with self._coordinator.busy():
+                self._destination.store.delete([link.new for _, link in links])
             # A deletion removes empty folders, which a writer may be about to use.
             self._ask(Unlinked(), Unlinked, lambda _: Unlinked())
-        self._describe()
+        with self._coordinator.busy():
+            self._describe()
         return TakenOver(
             wanted.unchanged, reused.arrays, self._packs(reused.arrays), is_described=True
         )
@@ -126,7 +127,7 @@ class Reuse:
         batches = batched(self._own(self._chunks), lambda pair: pair[1].nbytes, _HASH_TASK_BYTES)
         parts = self._run("hash", _hash_batch, batches, min(cores_per_rank(), 8))
         self._read_base([n for n, a in self._arrays.items() if not a.has_hash], self._compare)
-        return Hashes(added(parts), sorted(self._failed), self._damage)
+        return Hashes(added(parts), sorted(self._failed), self._damage, blaming.damage_met)
 
     def _compare(
         self, array: int, chunk: ChunkWrite, stored: StoredArray, advance: Advance
@@ -135,17 +136,10 @@ class Reuse:
             self._failed.add(array)
 
     def _link(self, wanted: ToLink) -> Linked:
-        self._damage, in_full = None, set(wanted.in_full)
+        self._damage, turns = None, dict(zip(wanted.arrays, wanted.turns, strict=True))
 
         def check(array: int, chunk: ChunkWrite, stored: StoredArray, advance: Advance) -> None:
-            if array in in_full:
-                stored.verify(chunk.position, advance)
-            else:
-                # From the name, which stays when other arrays come or go.
-                start = crc32c(chunk.files()[0].encode()) + wanted.turn
-                stored.verify(
-                    chunk.position, advance, slice(start % SCRUB_SAVES, None, SCRUB_SAVES)
-                )
+            stored.verify(chunk.position, advance, windows_to_read(chunk, turns[array]))
             if self._destination.packed:
                 number = chunk.entry.number(chunk.position)
                 self._entries[number] = stored.pack_entry(chunk.position)
@@ -156,8 +150,8 @@ class Reuse:
         if self._destination.store.is_folder:  # where even the smallest file takes a block
             links += [(_NO_ARRAY, Link(key, key)) for key in self._metadata]
         # In the order of their folders, so that each of those is synced once.
-        self._failed.update(self._refused(sorted(links, key=lambda pair: pair[1])))
-        refused_packs = self._refused(self._pack_links(wanted.packs))
+        self._failed.update(self._refused(sorted(links, key=lambda pair: pair[1]), wanted))
+        refused_packs = self._refused(self._pack_links(wanted.packs), wanted)
         return Linked(sorted(self._failed.intersection(wanted.arrays)), refused_packs, self._damage)
 
     def _read_base(
@@ -199,15 +193,19 @@ class Reuse:
         old, new = self._origin.save_id if self._origin else "", self._destination.save_id
         return [(pack, Link(keys.pack_key(old, pack), keys.pack_key(new, pack))) for pack in share]
 
-    def _refused(self, links: list[tuple[int, Link]]) -> list[int]:
+    def _refused(self, links: list[tuple[int, Link]], wanted: ToLink) -> list[int]:
         """Make the links. Returns the numbers that stand beside those which the store refused."""
         if (origin := self._origin) is None:
             return [number for number, _ in links]
         store = self._destination.store
 
         def link(batch: list[tuple[int, Link]], advance: Advance) -> list[int]:
-            made = store.link(origin.store, [each for _, each in batch], synced=self._is_own)
-            advance(0)
+            def each_link() -> Iterator[Link]:
+                for _, each in batch:
+                    advance(0)
+                    yield each
+
+            made = store.link(origin.store, each_link(), synced=wanted.are_synced)
             return [number for (number, _), is_made in zip(batch, made, strict=True) if not is_made]
 
         # Links share their syncs. A copy on a server may take long, so each is a task.

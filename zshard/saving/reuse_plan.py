@@ -12,40 +12,20 @@ from zshard.formats.native.output import Output
 from zshard.saving.hashes import array_hashes
 from zshard.saving.messages import BaseArray, BasePlan, Hashes, Linked, Reused, ToLink
 from zshard.saving.request import BaseChoice
+from zshard.saving.scrubbing import Scrubbing, Turns
 from zshard.spec.chunk import Identity
 
 _log = logging.getLogger("zshard")
-_BASES_REMEMBERED = 64
-
-
-class Scrubbing:
-    """Which checkpoints this process has saved, and which part of each was last read back."""
-
-    def __init__(self) -> None:
-        self._turns: dict[str, int] = {}
-
-    def next_turn(self, save_id: str) -> int | None:
-        """None for a base that nothing is known about, all of which must be read."""
-        if (turn := self._turns.pop(save_id, None)) is not None:
-            self.remember(save_id, turn := turn + 1)  # the same base may be given again and again
-        return turn
-
-    def remember(self, save_id: str, turn: int) -> None:
-        self._turns[save_id] = turn
-        if len(self._turns) > _BASES_REMEMBERED:
-            del self._turns[next(iter(self._turns))]
-
-    def forget(self, save_id: str) -> None:
-        self._turns.pop(save_id, None)
 
 
 class ReusePlanner:
-    """Its methods answer the ranks' messages, in the order in which they stand here."""
+    """Its public methods answer the ranks' messages, in the order in which they stand here."""
 
     def __init__(self, output: Output, choice: BaseChoice, scrubbing: Scrubbing) -> None:
         self._manifest, self._url, self._scrubbing = output.manifest, output.url, scrubbing
         self._base: Base | None = None
-        self._turn: int | None = None
+        self._damage_met = 0
+        self._turns: Turns = {}  # of the arrays that this save checks
         self._linking: list[int] = []
         self.plan = BasePlan()
         with self._only_writing_more():
@@ -53,22 +33,20 @@ class ReusePlanner:
                 self._open(output, choice, name)
 
     def _open(self, output: Output, choice: BaseChoice, name: str) -> None:
-        store = choice.store(name)
-        base = Base.open(store, self._manifest.catalog)
-        if base is None or base.manifest.packed != self._manifest.packed:
+        if not output.destination.store.can_link(store := choice.store(name)):
             return
-        if output.destination.store.can_link(store):
-            self._base, save_id = base, base.manifest.save_id
-            self._turn = self._scrubbing.next_turn(save_id)
-            arrays = [
+        base = Base.open(store, self._manifest.catalog)
+        if base is not None and base.manifest.packed == self._manifest.packed:
+            arrays = (
                 BaseArray(number, entry.first, entry.reused, number in base.hashes)
                 for number, entry in base.entries.items()
-            ]
-            self.plan = BasePlan(name, save_id, tuple(arrays), self._turn is not None)
+            )
+            self._base, self.plan = base, BasePlan(name, base.manifest.save_id, tuple(arrays))
 
     def to_link(self, replies: Sequence[Hashes]) -> ToLink:
         parts = (part for reply in replies for part in reply.parts)
         self._manifest.hashes = hashes = array_hashes(self._manifest.catalog, parts)
+        self._damage_met = sum(reply.damage_met for reply in replies)
         if (base := self._base) is None:
             return ToLink()
         self._report([reply.damage for reply in replies])
@@ -82,10 +60,22 @@ class ReusePlanner:
         )
         with self._only_writing_more():
             if linking := base.worth_linking(list(unchanged)):
-                in_full = linking if self._turn is None else sorted(base.modified(linking))
-                packs, turn, self._linking = base.packs_of(linking), self._turn or 0, linking
-                return ToLink(unchanged, tuple(linking), tuple(in_full), tuple(packs), turn)
+                return self._checks(base, linking)._replace(unchanged=unchanged)
         return ToLink(unchanged)
+
+    def _checks(self, base: Base, linking: list[int]) -> ToLink:
+        known = self._scrubbing.turns(base.manifest.save_id, self._damage_met)
+        folders = {number: base.entries[number].folder for number in linking}
+        trusted = [number for number in linking if folders[number] in known]
+        modified = base.modified(trusted) if trusted else set()
+        turns = {n: known[folders[n]] + 1 for n in trusted if n not in modified}
+        self._linking, self._turns = linking, {folders[n]: turns.get(n, 0) for n in linking}
+        return ToLink(
+            arrays=tuple(linking),
+            turns=tuple(map(turns.get, linking)),
+            packs=tuple(base.packs_of(linking)),
+            are_synced=trusted == linking,
+        )
 
     def reused(self, replies: Sequence[Linked]) -> Reused:
         base = self._base
@@ -107,7 +97,13 @@ class ReusePlanner:
         return Reused()
 
     def committed(self) -> None:
-        self._scrubbing.remember(self._manifest.save_id, self._turn or 0)
+        catalog, remember = self._manifest.catalog, self._scrubbing.remember
+        checked = {e.folder: self._turns[e.folder] for e in catalog.entries if e.reused}
+        if checked:  # the same base may be given again and again
+            remember(self.plan.save_id, self._damage_met, checked)
+        remember(
+            self._manifest.save_id, self._damage_met, dict.fromkeys(catalog.folders, 0) | checked
+        )
 
     @contextmanager
     def _only_writing_more(self) -> Iterator[None]:
@@ -122,8 +118,6 @@ class ReusePlanner:
         """Not with `warn`, which a filter could turn into an error that fails a sound save."""
         if (first := next(filter(None, damage), None)) is None:
             return
-        if self._base is not None:
-            self._scrubbing.forget(self._base.manifest.save_id)
         _log.warning(
             "the save to %r writes again what is damaged in its base. Verify the earlier "
             "checkpoints, which may share the file. The damage: %s",

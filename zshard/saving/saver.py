@@ -27,7 +27,7 @@ from zshard.saving.protocol import Save
 from zshard.saving.ranks import Ranks
 from zshard.saving.report import SaveReport
 from zshard.saving.request import SaveRequest
-from zshard.saving.reuse_plan import Scrubbing
+from zshard.saving.scrubbing import Scrubbing
 from zshard.saving.snapshot import Snapshot
 from zshard.storage import cancellation
 

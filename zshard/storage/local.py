@@ -110,7 +110,7 @@ class LocalStore(Store):
         except OSError:
             return False
 
-    def link(self, source: Store, links: Sequence[Link], *, synced: bool = False) -> list[bool]:
+    def link(self, source: Store, links: Iterable[Link], *, synced: bool = False) -> list[bool]:
         with closing(_Batch(self.url, may_repeat=False)) as batch:
             linked = [batch.link(f"{source.url}/{old}", new, synced) for old, new in links]
             batch.finish()

@@ -140,7 +140,7 @@ class ObjectStore(Store):
     def can_link(self, source: Store) -> bool:
         return isinstance(source, ObjectStore) and source._bucket.is_same(self._bucket)
 
-    def link(self, source: Store, links: Sequence[Link], *, synced: bool = False) -> list[bool]:
+    def link(self, source: Store, links: Iterable[Link], *, synced: bool = False) -> list[bool]:
         assert isinstance(source, ObjectStore)
         return [
             self._call("copy to", new, partial(self._copy, source._path(old))) for old, new in links

@@ -117,7 +117,7 @@ class Store(ABC):
         """Whether `link` is worth trying: both are on one file system, or in one bucket."""
 
     @abstractmethod
-    def link(self, source: Store, links: Sequence[Link], *, synced: bool = False) -> list[bool]:
+    def link(self, source: Store, links: Iterable[Link], *, synced: bool = False) -> list[bool]:
         """Durably give objects a key here too, by hard links or server-side copies.
 
         No bytes pass through this process. It says of each whether the store would do it.

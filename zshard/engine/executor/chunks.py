@@ -20,6 +20,8 @@ _TAILS_CACHED = 16
 class blaming:
     """Reports missing or damaged bytes as an error that names the tensor and the file."""
 
+    damage_met = 0  # how often in this process, so that an incremental save stops trusting its base
+
     def __init__(self, what: str, store: Store, key: str) -> None:
         self._what, self._store, self._key = what, store, key
 
@@ -28,6 +30,7 @@ class blaming:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None or not isinstance(error, FileNotFoundError | EOFError | Damage):
             return
+        blaming.damage_met += 1
         reason = "it is missing" if isinstance(error, FileNotFoundError) else "it is cut short"
         raise CorruptCheckpointError(
             f"cannot read {self._what!r} from {self._store.where(self._key)}: "
