@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 
 import numpy as np
@@ -303,9 +303,36 @@ def test_a_stalled_copy_withdraws_only_a_root_with_no_files(source, s3, monkeypa
             zshard.delete(s3.url, storage_options=s3.options)
 
     monkeypatch.setattr(LeasedCommit, "_require_lease", stall)
-    with pytest.raises(zshard.CheckpointExistsError, match="took over"):
+    failing = pytest.raises(zshard.CheckpointExistsError, match="took over")
+    with nullcontext() if successor == "copy" else failing:
         copy(source, s3)
     assert bytes_in(s3) == (bytes_in(source) if successor == "copy" else {})
+
+
+def after_the_files(monkeypatch, act):
+    """Once, between a copy's last file and its commit."""
+    run = copying._Copy._run
+
+    def run_and_act(*args):
+        monkeypatch.setattr(copying._Copy, "_run", run)
+        run(*args)
+        act()
+
+    monkeypatch.setattr(copying._Copy, "_run", run_and_act)
+
+
+def test_a_copy_that_loses_a_race_to_the_same_copy_succeeds(source, path, monkeypatch):
+    after_the_files(monkeypatch, lambda: zshard.copy(source.url, path))
+    assert zshard.copy(source.url, path).verify().ok
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_files_that_only_the_workers_see_are_not_committed(source, path, monkeypatch):
+    path.mkdir()  # so that each machine could have a folder of this name
+    after_the_files(monkeypatch, lambda: shutil.rmtree(path / "model"))
+    with pytest.raises(zshard.StorageError, match=r"(?s)the same storage.*has arrived stays in"):
+        zshard.copy(source.url, path)
+    assert not (path / "zarr.json").exists()
 
 
 def test_copying_again_only_checks(source, place, sent):
@@ -363,8 +390,9 @@ def test_what_cannot_be_copied_is_refused(source, tmp_path, path, s3):
         with pytest.raises(zshard.UnsupportedValueError, match=r"zshard\.reshard writes it"):
             zshard.copy(other, path)
     copy(source, s3)
-    for place in (source, s3):
-        for target, message in ((place, "' is the"), (place / "backup", "lies inside the")):
+    by_other_options = Place(s3.url, {**s3.options, "retry_config": {"max_retries": 3}})
+    for place, same in ((source, source), (s3, s3), (s3, by_other_options)):
+        for target, message in ((same, "' is the"), (same / "backup", "lies inside the")):
             with pytest.raises(zshard.UnsupportedValueError, match=message):
                 copy(place, target, overwrite=True)
     for options in ({"overwrite": "no"}, {"client": "tcp://"}, {"progress": 1}):

@@ -67,6 +67,14 @@ def test_only_files_that_are_zshards_for_certain_go(place, layout, manifest):
     assert place.files() == sorted(left)
 
 
+@pytest.mark.parametrize("kept", [slice(50), slice(50, None)])
+def test_either_end_of_a_manifest_tells_it_from_another_file(path, kept):
+    zshard.save_sharded(path, {"step": 1})
+    (path / "zarr.json").write_bytes((path / "zarr.json").read_bytes()[kept])
+    zshard.delete(path)
+    assert not path.exists()
+
+
 def test_a_damaged_manifest_does_not_vouch_for_an_edited_file(path):
     place = Place(str(path), None)
     place.save(STATE, files={"a.json": b"1", "é.json": b"1"})
@@ -99,6 +107,10 @@ def test_all_else_is_refused_and_untouched(tmp_path):
     zarr.open_group(tmp_path / "zarr", mode="w").create_array("w", data=np.ones(2))
     shutil.copytree(tmp_path / "zarr", tmp_path / "broken zarr")
     (tmp_path / "broken zarr/zarr.json").write_text('{"zarr_format": 3')
+    for name, attrs in {"named": {"zshard": "0.1"}, "id": {"save_id": 1, "checksum": 2}}.items():
+        zarr.open_group(tmp_path / name, mode="w", attributes=attrs)
+    ours = zarr.open_array(tmp_path / "plain/scalar")
+    zarr.create_array(tmp_path / "derived/w", data=np.ones(2), attributes=dict(ours.attrs))
     shutil.copytree(tmp_path / "plain", tmp_path / "newer")
     (tmp_path / "newer/zarr.json").write_bytes(encode_document({"save_id": "0" * 32}, version=99))
     shutil.copytree(tmp_path / "plain", tmp_path / "holed")
@@ -112,6 +124,7 @@ def test_all_else_is_refused_and_untouched(tmp_path):
         "export": "not a zshard checkpoint",
         "export/model.safetensors": "not a zshard checkpoint",
         "zarr": "not a zshard checkpoint",
+        "derived": "not a zshard checkpoint",
         "newer": "format version 99",
         "link": "is a link to",
         **dict.fromkeys(inside, "lies inside the checkpoint '.*/(plain|packed|holed)',"),
@@ -126,11 +139,12 @@ def test_all_else_is_refused_and_untouched(tmp_path):
     for name in ("empty", "absent/below"):
         with pytest.raises(zshard.CheckpointNotFoundError):
             zshard.delete(tmp_path / name)
-    for name in ("broken zarr", "newer", *inside[2:4]):
+    for name in ("broken zarr", "named", "id", "newer", *inside[2:4]):
         with pytest.raises(zshard.CheckpointExistsError, match="cannot tell which files"):
             zshard.save_sharded(tmp_path / name, {}, overwrite=True)
-    with pytest.raises(zshard.CheckpointExistsError, match="cannot tell which files"):
-        zshard.delete(tmp_path / "broken zarr")
+    for name in ("broken zarr", "named", "id"):
+        with pytest.raises(zshard.CheckpointExistsError, match="cannot tell which files"):
+            zshard.delete(tmp_path / name)
     assert files_in(tmp_path) == before
 
 

@@ -36,12 +36,12 @@ def remove(path: str) -> None:
             os.remove(path)
             return
         store = locate(path)
-        store.commits.recover(CHECKPOINT)
-        if is_committed(path):  # or else a crashed save's lease would be waited for
-            try:
+        try:
+            store.commits.recover(CHECKPOINT)
+            if is_committed(path):  # or else a crashed save's lease would be waited for
                 delete_checkpoint(store)  # first, so that a crash leaves no half that opens
-            except (CheckpointExistsError, UnsupportedValueError):
-                store.delete([keys.METADATA])  # zshard cannot tell which files are its own
+        except (CheckpointExistsError, UnsupportedValueError):
+            store.delete([keys.METADATA])  # zshard cannot tell which files are its own
         if not isinstance(store, LocalStore):
             store.delete(list(store.files()))
             folder, name = store.split()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -69,8 +70,7 @@ def copy(
     _require_apart(source, target)
     try:
         job = _Copy(source, root, client, progress)
-        if not job.is_done(target, options.overwrite):
-            job.write(target, options.overwrite)
+        job.make(target, options.overwrite)
     except CorruptCheckpointError:
         if source.get(keys.METADATA, limits.DOCUMENT_BYTES) != root:
             raise _gone(source, "while it was being copied") from None
@@ -107,13 +107,29 @@ def _gone(source: Store, when: str) -> CorruptCheckpointError:
 
 
 def _require_apart(source: Store, target: Store) -> None:
-    # Two servers may each have a bucket of the same name.
-    comparable = source.is_folder or target.can_link(source)
-    if comparable and f"{target.url}/".startswith(f"{source.url}/"):
-        how = "is" if target.url == source.url else "lies inside"
-        raise UnsupportedValueError(
-            f"{target.where()} {how} the checkpoint that is to be copied; choose another path"
-        )
+    place = target
+    while not _is_same(source, place):
+        place, name = place.split()
+        if not name:
+            return
+    how = "is" if place is target else "lies inside"
+    raise UnsupportedValueError(
+        f"{target.where()} {how} the checkpoint that is to be copied; choose another path"
+    )
+
+
+def _is_same(source: Store, other: Store) -> bool:
+    """A source that passed for its own copy might next be deleted."""
+    with suppress(OSError):
+        if source.is_folder and other.is_folder:
+            return os.path.samefile(source.url, other.url)  # as through two mount points
+        # Other options may reach the same server, or another with a bucket of that name.
+        return source.url == other.url and _root_status(source) == _root_status(other)
+    return False
+
+
+def _root_status(store: Store) -> FileStatus | None:
+    return next((status for status in store.statuses() if status.key == keys.METADATA), None)
 
 
 class _Item(NamedTuple):
@@ -148,7 +164,16 @@ class _Copy:
         with blaming(part.name, self._source, key), closing(self._source.open(key)) as blob:
             return blob.size()
 
-    def is_done(self, target: Store, overwrite: bool) -> bool:
+    def make(self, target: Store, overwrite: bool) -> None:
+        if self._is_done(target, overwrite):
+            return
+        try:
+            self._write(target, overwrite)
+        except CheckpointExistsError:
+            if not self._is_done(target, overwrite):  # a rival may have made the same copy
+                raise
+
+    def _is_done(self, target: Store, overwrite: bool) -> bool:
         """Whether the target already is a sound copy."""
         for place in target.commits.places_to_read():
             if (root := place.get(keys.METADATA, limits.DOCUMENT_BYTES)) is not None:
@@ -180,13 +205,29 @@ class _Copy:
             return str(error)
         return None
 
-    def write(self, target: Store, overwrite: bool) -> None:
+    def _write(self, target: Store, overwrite: bool) -> None:
         root, on_cluster = self._root, self._client is not None
         with resumable(
             target, CHECKPOINT, root, b"copy" + root, overwrite=overwrite, on_cluster=on_cluster
         ) as attempt:
             transfer = _Transfer(self._source, attempt.store, may_repeat=on_cluster)
-            self._run(transfer.run, attempt.store, attempt.leftovers)
+            try:
+                self._run(transfer.run, attempt.store, attempt.leftovers)
+                self._require_all(attempt.store)
+            except StorageError as error:  # they may be hidden, and be what has filled the disk
+                error.add_note(
+                    f"What has arrived stays in {attempt.store.where()}, to resume from."
+                )
+                raise
+
+    def _require_all(self, target: Store) -> None:
+        """Workers check what they see, which may be a disk of their own."""
+        arrived = {(status.key, status.size) for status in target.statuses()}
+        if missing := self._sizes.items() - arrived:
+            raise StorageError(
+                f"{target.where(min(missing)[0])} was written, but is not there for this process; "
+                "a cluster's workers and its client need the same storage"
+            )
 
     def _run(
         self, task: Callable[[list[_Item], Advance], None], target: Store, there: Mapping[str, int]
@@ -210,7 +251,8 @@ def _check(target: Store, items: list[_Item], advance: Advance) -> None:
     for item in items:
         item.part.check(target, advance)
         if not item.may_have_arrived:
-            raise CorruptCheckpointError(f"{target.where(item.part.keys[0])} has another size")
+            where = target.where(item.part.keys[0])
+            raise CorruptCheckpointError(f"{where} has another size, or lies behind a link")
         advance(item.nbytes)
 
 

@@ -141,11 +141,9 @@ def _packs(store: Store, save_id: str, scopes: list[tuple[str, Catalog, bytes]])
     held: dict[int, list[_Chunk]] = defaultdict(list)
     for key, catalog, table in scopes:
         for number, chunk in enumerate(_chunks(catalog)):
+            row = table[number * ENTRY_BYTES : (number + 1) * ENTRY_BYTES]
             with blaming(keys.display_name(chunk.entry.folder), store, key):
-                if (
-                    len(row := table[number * ENTRY_BYTES : (number + 1) * ENTRY_BYTES])
-                    < ENTRY_BYTES
-                ):
+                if len(row) < ENTRY_BYTES:
                     raise Damage("it is cut short")
                 place = PackEntry.decode(row)
             held[place.pack].append(chunk._replace(place=place))

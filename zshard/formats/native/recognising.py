@@ -18,6 +18,8 @@ from zshard.spec.values import Json, canonical
 from zshard.storage.store import TEMPORARY, Store
 
 _PRIVATE = re.compile(keys.private_folder("[0-9a-f]{32}/"))
+# A manifest's start, and its middle. Someone else's attributes may well use one of these names.
+_MANIFEST = re.compile(rb'"zshard":\s*\{\s*"arrays":|"save_id":\s*"[0-9a-f]{32}",\s*"text_keys":')
 _FILE_ENTRY = re.compile(rb'("(?:[^"\\]|\\.){1,4200}"):\[(\d{1,10}),"([0-9a-f]{64})"\]')
 
 
@@ -30,7 +32,7 @@ def recognise(store: Store, root: bytes | None) -> list[str]:
     if root is not None:
         found += _side_files(store, root, present)
         is_blank = present == {keys.METADATA} and not root.strip(b"\0")
-        if found or is_blank or b'"zshard"' in root or b'"save_id"' in root:
+        if found or is_blank or _MANIFEST.search(root):
             found.append(keys.METADATA)
     return [] if not found or enclosing(store) else sorted(found)
 
@@ -90,8 +92,9 @@ def _arrays(store: Store, present: set[str]) -> list[str]:
 
 def _marked(store: Store, key: str) -> Json:
     with suppress(CorruptCheckpointError), parsing(key):
-        node = json.loads(store.get(key, limits.DOCUMENT_BYTES) or b"")
-        if node["attributes"] == MARK:
+        node = json.loads(data := store.get(key, limits.DOCUMENT_BYTES) or b"")
+        # An array that someone derived from ours may have the mark too, but not our spacing.
+        if node["attributes"] == MARK and data == canonical(node).encode():
             return node
     return None
 
