@@ -20,8 +20,8 @@ def _preempted(rank, folder, file):
     naps, nap = threading.Semaphore(0), voter.Voter._nap
     voter.Voter._nap = lambda self: naps.release() or nap(self)
     runs = zshard.CheckpointManager(folder, signals=signal.SIGTERM)
-    assert not runs.due(step := 1)
-    sizes = set()
+    assert not runs.due(1)
+    step, sizes = 1, set()
     for _ in range(3):
         naps.acquire()
         dist.barrier()

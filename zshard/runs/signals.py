@@ -85,7 +85,7 @@ class _Handler:
             # Only a second Ctrl-C interrupts.
             if not (is_news and self.previous is signal.default_int_handler):
                 self.previous(number, frame)
-        elif not watches and signal.getsignal(number) is self:
+        elif not watches and isinstance(signal.getsignal(number), _Handler):
             # The last watch was closed on a thread that could not restore the handler.
             signal.signal(number, self.previous)
             signal.raise_signal(number)
