@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import warnings
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -45,7 +46,7 @@ def value_at(path):
 
 
 def finish(result):
-    return result and result.result(60)
+    return result.result(60) if isinstance(result, Future) else result
 
 
 def resources():
@@ -165,7 +166,7 @@ def interrupt_one_of_two_ranks(rank, folder, save, victim):
         with suppress(KeyboardInterrupt, zshard.ZshardError), at_line(ours, interrupt):
             result = save(path, state(1, rank, 2), timeout=60)
         finish(save(folder / "emergency", state(number, rank, 2), overwrite=True, timeout=60))
-        assert result is None or result.done()
+        assert not isinstance(result, Future) or result.done()
         assert (value_at(path) in (1, None), value_at(folder / "emergency")) == (True, number), line
 
 
