@@ -221,6 +221,19 @@ def test_cp_copies_one_checkpoint(command, run, where):
     assert files_in("run") == before
 
 
+@pytest.mark.parametrize("layout", ["plain", "packed"])
+def test_cp_keeps_the_files_of_a_run_shared(command, tmp_path, layout, where):
+    save_run(Place(str(tmp_path / "run"), None), layout=layout)
+    command(
+        "cp run backup" + (f" --scheduler {where['client'].scheduler.address}" if where else "")
+    )
+    assert files_in("backup") == files_in("run")
+    assert size_of("run", "backup") == 2 * size_of("run")  # and none with the source
+    command("rm backup/100 backup/10")
+    command("cp run backup")
+    command("verify backup")
+
+
 def test_cp_says_where_a_failed_copy_has_left_its_files(command, run, monkeypatch):
     def batch(self, **_):
         raise zshard.StorageError("the disk is full")

@@ -351,3 +351,8 @@ def test_a_second_path_takes_the_firsts_options(s3):
     for job, name in ((zshard.reshard, "b"), (zshard.export, "c")):
         job((s3 / "a").url, (s3 / name).url, storage_options=s3.options)
         assert zshard.diff((s3 / "a").url, (s3 / name).url, storage_options=s3.options).equal
+
+
+def test_an_option_that_makes_obstore_panic_is_a_typed_error(s3):
+    with pytest.raises(zshard.UnsupportedValueError, match="storage_options for .* are invalid"):
+        zshard.open(s3.url, storage_options=s3.options | {"timeout": "100s"})

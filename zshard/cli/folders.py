@@ -13,7 +13,7 @@ from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
 from zshard.formats.native.reader import open_stored
 from zshard.formats.parallel import on_threads
-from zshard.runs.folder import RunFolder
+from zshard.runs.folder import RunFolder, is_step_name
 from zshard.runs.soundness import has_lost_manifest
 from zshard.spec import keys, limits
 from zshard.spec.manifest import is_bare_zarr
@@ -69,7 +69,7 @@ def missing_manifest(store: Store) -> str:
 
 
 def step_of(name: str) -> int | None:
-    return int(name) if re.fullmatch("0|[1-9][0-9]*", name) else None
+    return int(name) if is_step_name(name) else None
 
 
 def in_order(names: set[str]) -> list[str]:

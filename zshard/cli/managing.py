@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from functools import partial
 
 import zshard
 from zshard.browse.display import Display, count
@@ -20,7 +19,9 @@ from zshard.errors import (
     listing,
     warn,
 )
+from zshard.formats.detect import open_contents
 from zshard.formats.native.recognising import enclosing
+from zshard.jobs.copy import copy_step
 from zshard.runs.folder import RunFolder
 from zshard.runs.policy import Policy
 from zshard.runs.prune import prune as prune_run
@@ -30,23 +31,17 @@ from zshard.storage.store import Store
 
 
 def cp(args: Namespace) -> Outcome:
-    options = second_options(args.dst_storage_options, args.storage_options)
-    target = locate(args.dst, options)
-    copy = partial(
-        zshard.copy,
-        overwrite=args.overwrite,
-        client=args.client,
-        storage_options=args.storage_options,
-        dst_storage_options=options or {},
-        progress=args.progress,
-    )
-    if (run := run_at(locate(args.path, args.storage_options))) is None:
+    source = locate(args.path, args.storage_options)
+    target = locate(args.dst, second_options(args.dst_storage_options, args.storage_options))
+    how = args.overwrite, args.client, args.progress
+    if (run := run_at(source)) is None:
         if run_at(target):  # the shell's cp would put it inside
             raise CheckpointExistsError(
                 f"{target.where()} is a run's folder; give the path that the new step is to have, "
                 f"such as {target.where('<step>')}"
             )
-        return written(copy(args.path, args.dst))
+        copy_step(open_contents(source), target, *how)
+        return written(zshard.Checkpoint(open_contents(target)))
     if manifest_in(target) is not None:
         raise CheckpointExistsError(
             f"{target.where()} is one checkpoint, and {run.store.where()} is a run; give one "
@@ -56,13 +51,13 @@ def cp(args: Namespace) -> Outcome:
         raise UnsupportedValueError(
             f"{target.where()} lies inside the checkpoint {outer.where()}; choose another path"
         )
-    copied, failed, errors = [], [], []
+    copied, failed, errors, last = [], [], [], None
     steps = steps_of(run, is_or_was_committed)
     for step in reversed(steps):  # the one that matters most comes first
         try:
             if has_lost_manifest(run.child(step)):
                 raise CorruptCheckpointError(missing_manifest(run.child(step)))
-            copy(run.path(step), f"{target.url}/{step}")
+            last = copy_step(open_contents(run.child(step)), target.child(str(step)), *how, last)
             copied.append(step)
         except (CorruptCheckpointError, CheckpointExistsError, CheckpointNotFoundError) as error:
             if is_or_was_committed(run, step):  # or else its trainer has deleted it

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,7 +22,7 @@ from zshard.errors import (
 )
 from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
-from zshard.formats.native.output import Options
+from zshard.formats.native.output import Options, require_shared_storage
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.formats.native.parts import Part, parts_of, pieces
 from zshard.spec import keys, limits
@@ -65,12 +65,30 @@ def copy(
     check_progress(progress)
     options = Options(overwrite)
     target = locate(dst, second_options(dst_storage_options, storage_options))
-    contents = contents_of(path, storage_options)
+    copy_step(contents_of(path, storage_options), target, options.overwrite, client, progress)
+    return Checkpoint(open_contents(target))
+
+
+class Copied(NamedTuple):
+    """A finished copy. A file that its source shares with the next one need not be sent again."""
+
+    target: Store
+    keys: Mapping[Hashable, str]  # by the size, time and inode of the source's file
+
+
+def copy_step(
+    contents: Contents,
+    target: Store,
+    overwrite: bool,
+    client: Client | None,
+    progress: Progress,
+    earlier: Copied | None = None,
+) -> Copied:
     source, root = contents.store, _root_of(contents)
     _require_apart(source, target)
     try:
-        job = _Copy(source, root, client, progress)
-        job.make(target, options.overwrite)
+        job = _Copy(source, root, client, progress, earlier)
+        job.make(target, overwrite)
     except CorruptCheckpointError:
         if source.get(keys.METADATA, limits.DOCUMENT_BYTES) != root:
             raise _gone(source, "while it was being copied") from None
@@ -79,7 +97,7 @@ def copy(
         warn(
             f"the copy leaves out files that are no part of the checkpoint: {listing(job.left_out)}"
         )
-    return Checkpoint(open_contents(target))
+    return Copied(target, {mark: key for key, mark in job.marks.items()})
 
 
 def _root_of(contents: Contents) -> bytes:
@@ -136,6 +154,7 @@ class _Item(NamedTuple):
     part: Part
     sizes: dict[str, int]  # of its files in the source
     may_have_arrived: bool
+    shared: list[Link]  # those of its files that the earlier copy has
 
     @property
     def nbytes(self) -> int:
@@ -144,12 +163,19 @@ class _Item(NamedTuple):
 
 class _Copy:
     def __init__(
-        self, source: Store, root: bytes, client: Client | None, progress: Progress
+        self,
+        source: Store,
+        root: bytes,
+        client: Client | None,
+        progress: Progress,
+        earlier: Copied | None,
     ) -> None:
+        self._earlier = earlier
         self._source, self._root, self._client, self._progress = source, root, client, progress
         self._parts = parts_of(source, _decode(source, root))
         self._statuses = {status.key: status for status in source.statuses()}
         self._sizes = {key: self._size(part, key) for part in self._parts for key in part.keys}
+        self.marks = {key: file[1:] for key, file in self._statuses.items() if key in self._sizes}
         ours = {keys.METADATA, *self._sizes, *(f for key in self._sizes for f in folders_of(key))}
         self.left_out = sorted(
             key
@@ -210,7 +236,8 @@ class _Copy:
         with resumable(
             target, CHECKPOINT, root, b"copy" + root, overwrite=overwrite, on_cluster=on_cluster
         ) as attempt:
-            transfer = _Transfer(self._source, attempt.store, may_repeat=on_cluster)
+            earlier = self._earlier.target if self._earlier else None
+            transfer = _Transfer(self._source, attempt.store, earlier, may_repeat=on_cluster)
             try:
                 self._run(transfer.run, attempt.store, attempt.leftovers)
                 self._require_all(attempt.store)
@@ -221,21 +248,17 @@ class _Copy:
                 raise
 
     def _require_all(self, target: Store) -> None:
-        """Workers check what they see, which may be a disk of their own."""
         arrived = {(status.key, status.size) for status in target.statuses()}
-        if missing := self._sizes.items() - arrived:
-            raise StorageError(
-                f"{target.where(min(missing)[0])} was written, but is not there for this process; "
-                "a cluster's workers and its client need the same storage"
-            )
+        require_shared_storage(target, [key for key, _ in self._sizes.items() - arrived])
 
     def _run(
         self, task: Callable[[list[_Item], Advance], None], target: Store, there: Mapping[str, int]
     ) -> None:
-        items = []
+        items, held = [], self._earlier.keys if self._earlier else {}
         for part in self._parts:
             sizes = {key: self._sizes[key] for key in part.keys}
-            items.append(_Item(part, sizes, sizes.items() <= there.items()))
+            shared = [Link(old, key) for key in sizes if (old := held.get(self.marks.get(key)))]
+            items.append(_Item(part, sizes, sizes.items() <= there.items(), shared))
         items.sort(key=lambda item: -item.nbytes)  # so that no large file is left for the end
         task_bytes = min(self._source.task_bytes, target.task_bytes)
         work = [
@@ -267,6 +290,7 @@ def _is_sound(part: Part, store: Store, advance: Advance) -> bool:
 class _Transfer(NamedTuple):
     source: Store
     target: Store
+    earlier: Store | None
     may_repeat: bool  # a cluster may run a task twice, even at once
 
     def run(self, items: list[_Item], advance: Advance) -> None:
@@ -286,13 +310,20 @@ class _Transfer(NamedTuple):
                 )
 
     def _send(self, items: list[_Item], advance: Advance) -> None:
+        linked = self._link([link for item in items for link in item.shared])
         with self.target.batch(may_repeat=self.may_repeat) as write:
             for item in items:
                 for key, size in item.sizes.items():
-                    if self._copied_by_server(key):
+                    if key in linked or self._copied_by_server(key):
                         advance(size)
                     else:
                         write(key, partial(self._read, item.part.name, key, size, advance), size)
+
+    def _link(self, links: list[Link]) -> set[str]:
+        if not links or self.earlier is None or not self.target.can_link(self.earlier):
+            return set()
+        done = self.target.link(self.earlier, links, synced=True)
+        return {link.new for link, is_done in zip(links, done, strict=True) if is_done}
 
     def _copied_by_server(self, key: str) -> bool:
         """Never on a file system, where a link would share the source's fate."""

@@ -49,7 +49,7 @@ class RunFolder:
 
     def numbers(self) -> list[int]:
         """The folders that are named like steps, in order, whatever they hold."""
-        return sorted(map(int, filter(_is_step_name, self.store.commits.child_names())))
+        return sorted(map(int, filter(is_step_name, self.store.commits.child_names())))
 
     def committed(self, step: int) -> Step | None:
         for store in self.child(step).commits.places_to_read():
@@ -65,9 +65,9 @@ class RunFolder:
         found = Listing(set(), set())
         for key in self.store.files():
             name, _, rest = key.partition("/")
-            if rest == keys.METADATA and _is_step_name(name):
+            if rest == keys.METADATA and is_step_name(name):
                 found.with_root.add(int(name))
-            elif rest.startswith(LEASE) and _is_step_name(name):
+            elif rest.startswith(LEASE) and is_step_name(name):
                 found.with_lease.add(int(name))
         return found
 
@@ -127,8 +127,8 @@ class RunFolder:
         with suppress(OSError), os.scandir(self.path(step)) as entries:
             paths += [entry.path for entry in entries if entry.is_symlink()]
         targets = (os.path.relpath(os.path.realpath(path), self.store.url) for path in paths)
-        return set(map(int, filter(_is_step_name, (t.partition("/")[0] for t in targets))))
+        return set(map(int, filter(is_step_name, (t.partition("/")[0] for t in targets))))
 
 
-def _is_step_name(name: str) -> bool:
+def is_step_name(name: str) -> bool:
     return name.isdecimal() and name == str(int(name))

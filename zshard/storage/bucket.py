@@ -56,7 +56,10 @@ class Bucket:
             return connection_to(self.url, self._options)
         except StorageError as error:
             failure: Exception = StorageError(f"cannot use {self.url!r}: {error}")
-        except (exceptions.BaseError, ValueError, TypeError, AttributeError) as error:
+        except BaseException as error:
+            is_refusal = isinstance(error, ValueError | TypeError | AttributeError)
+            if not (is_refusal or faults.is_from_obstore(error)):
+                raise
             reason = self.without_secrets(error)
             failure = UnsupportedValueError(
                 f"storage_options for {self.url!r} are invalid: {reason}"

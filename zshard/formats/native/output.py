@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from zshard.engine.scheduler import Advance, Work, batched, run
-from zshard.errors import UnsupportedValueError, listing, warn
+from zshard.errors import StorageError, UnsupportedValueError, listing, warn
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.formats.native.writer import ChunkWrite, Destination, Packed
 from zshard.spec import keys
@@ -66,6 +66,15 @@ def put_all(store: Store, objects: Mapping[str, bytes]) -> None:
     batches = batched(objects.items(), lambda pair: len(pair[1]), store.task_bytes // 4)
     jobs = [Work(partial(_write_all, store, batch), 0) for batch in batches]
     run("metadata", jobs, threads=store.write_threads)
+
+
+def require_shared_storage(store: Store, missing: Collection[str]) -> None:
+    """Workers with disks of their own would write without error, and leave only a manifest here."""
+    if missing:
+        raise StorageError(
+            f"{store.where(min(missing))} was written, but is not there for this process; "
+            "a cluster's workers and its client need the same storage"
+        )
 
 
 def _table(catalog: Catalog, packs: Sequence[Packed]) -> bytes:
@@ -124,15 +133,21 @@ class Output:
                 objects[f"{keys.private_folder(manifest.save_id)}/{keys.METADATA}"] = GROUP
             put_all(store, objects)
         if self.destination.may_repeat:
-            self._delete_abandoned_attempts(packs)
+            found, used = set(store.files()), self._chunk_files(packs)
+            require_shared_storage(store, used - found)
+            self._delete_abandoned_attempts(found - used)
         self._commit.commit(manifest.build().encode())
 
-    def _delete_abandoned_attempts(self, packs: Sequence[Packed]) -> None:
+    def _chunk_files(self, packs: Sequence[Packed]) -> set[str]:
+        if self.manifest.packed:
+            return {keys.pack_key(self.manifest.save_id, pack.pack) for pack in packs}
+        entries = self.manifest.catalog.entries
+        return {keys.chunk_key(e.folder, at) for e in entries for at in e.spec.grid.positions()}
+
+    def _delete_abandoned_attempts(self, others: set[str]) -> None:
         """Delete the temporary files and spare packs of tasks that a cluster ran twice."""
-        store, save_id = self.destination.store, self.manifest.save_id
-        used = {keys.pack_key(save_id, pack.pack) for pack in packs}
-        prefix = keys.pack_key(save_id, 0).rstrip("0")
+        store, prefix = self.destination.store, keys.pack_key(self.manifest.save_id, 0).rstrip("0")
         ours = CHECKPOINT.owner(self._draft, store.where())
         assert ours is not None
-        spare = (k for k in store.files() if TEMPORARY.search(k) or k.startswith(prefix))
-        store.delete([key for key in spare if key not in used and ours(TEMPORARY.sub("", key))])
+        spare = (key for key in others if TEMPORARY.search(key) or key.startswith(prefix))
+        store.delete([key for key in spare if ours(TEMPORARY.sub("", key))])
