@@ -1,8 +1,11 @@
 """Incremental saves: of a LoRA fine-tune, and of a state in which everything changes."""
 
+import gc
+import os
 import shutil
 from functools import partial
-from pathlib import Path
+from itertools import chain
+from stat import S_ISREG
 from statistics import median
 
 import torch
@@ -54,17 +57,21 @@ def _llama(layers, hidden, ffn, heads, kv_heads, vocabulary):
 
 def space(folder):
     """The bytes in its files, and in the disk's blocks with its folders too. A file counts once."""
-    found = {(status := path.stat()).st_ino: (path, status) for path in Path(folder).rglob("*")}
-    in_files = sum(status.st_size for path, status in found.values() if path.is_file())
-    return in_files, sum(status.st_blocks * 512 for _, status in found.values())
+    paths = (f"{root}/{name}" for root, *names in os.walk(folder) for name in chain(*names))
+    found = {status.st_ino: status for status in map(os.stat, paths)}.values()
+    in_files = sum(status.st_size for status in found if S_ISREG(status.st_mode))
+    return in_files, sum(status.st_blocks * 512 for status in found)
 
 
-def _fine_tune(folder, state, layout):
+def _fine_tune(folder, state, layout, steps=STEPS):
     """Each save's seconds, and the run's space after it."""
     runs, saves = zshard.CheckpointManager(folder, incremental=True), []
-    for step in range(STEPS):
+    for step in range(steps):
         train(state)
-        elapsed = seconds(partial(runs.save, step, state, layout=layout), fresh=_FRESH)
+        elapsed = seconds(
+            partial(runs.save, step, state, layout=layout),
+            fresh=_FRESH if not step else _FRESH >> 3,
+        )
         saves.append((elapsed, *space(folder)))
     assert zshard.open(runs.path(step)).verify().ok
     shutil.rmtree(folder)
@@ -78,6 +85,8 @@ def _at_most(what, shares, most):
 
 def _lora(folder, name, options):
     state = with_lora(_llama(*_MODELS[name]))
+    gc.freeze()
+    _fine_tune(folder, state, "packed", steps=2)  # so that no first save pays for lazy imports
     contenders = {layout: partial(_fine_tune, folder, state, layout) for layout in _LAYOUTS}
     for layout, runs in in_turn(contenders, options.rounds or _LORA_ROUNDS).items():
         what = f"LoRA on {name}, {layout}"

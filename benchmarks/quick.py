@@ -14,7 +14,7 @@ MEASUREMENTS = [
 _PEERS = {name: PEERS[name] for name in ("DCP", "safetensors", "floor")}
 _ROUNDS, _PEER_ROUNDS, _ASYNC_ROUNDS = 7, 3, 5
 # For each workload. A slow disk gets fewer rounds, so that the whole run stays within its time.
-_SECONDS, _ASYNC_SECONDS = 130, 90
+_SECONDS, _ASYNC_SECONDS = 90, 60
 
 
 def run(folder, options):
