@@ -50,7 +50,7 @@ test-torch-%: .venv-torch-%/ready
 # On a copy of the package, so that the installed kernel stays as it is.
 test-sanitized: .venv/development
 	rm -rf build/sanitized && mkdir -p build/sanitized
-	cp -R pyproject.toml tests zshard build/sanitized
+	cp -R pyproject.toml benchmarks tests zshard build/sanitized
 	$(COMPILE_KERNEL) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all \
 		-o build/sanitized/$(KERNEL)/_compiled.abi3.so
 	cd build/sanitized && LD_PRELOAD="$(SANITIZER)" PYTHONMALLOC=malloc \
