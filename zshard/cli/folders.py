@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple
 from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, ZshardError
 from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
+from zshard.formats.native.documents import manifest_in
 from zshard.formats.native.reader import open_stored
 from zshard.formats.parallel import on_threads
 from zshard.runs.folder import RunFolder, is_step_name
 from zshard.runs.soundness import has_lost_manifest
-from zshard.spec import keys, limits
-from zshard.spec.manifest import is_bare_zarr
+from zshard.spec import keys
 from zshard.storage.commit.ownership import has_bookkeeping
 from zshard.storage.commit.workspace import staging_folder
 from zshard.storage.store import Store
@@ -34,15 +34,6 @@ class Found(NamedTuple):
 def threads_for(store: Store) -> int:
     """How many folders to look into at once. On an object store each look is a round trip."""
     return store.read_threads if store.is_folder else 64
-
-
-def manifest_in(store: Store) -> bytes | None:
-    """A zshard checkpoint's manifest, which may be damaged."""
-    try:
-        root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
-    except CorruptCheckpointError:
-        return b""
-    return None if root is None or is_bare_zarr(root) else root
 
 
 def run_at(store: Store) -> RunFolder | None:

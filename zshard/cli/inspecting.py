@@ -10,11 +10,12 @@ from zshard.browse import verify as checking
 from zshard.browse.checkpoint import Checkpoint
 from zshard.browse.display import Display, count
 from zshard.browse.verify import SoundChunks, VerifyReport
-from zshard.cli.folders import look_into, manifest_in, run_at, staged_in, step_of, steps_of
+from zshard.cli.folders import look_into, run_at, staged_in, step_of, steps_of
 from zshard.cli.outcome import Outcome
 from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, listing, warn
 from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
+from zshard.formats.native.documents import manifest_in
 from zshard.runs.folder import RunFolder
 from zshard.storage.locate import locate
 from zshard.storage.store import Store

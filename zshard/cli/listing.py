@@ -18,6 +18,7 @@ from zshard.cli.folders import Found, State
 from zshard.cli.outcome import Outcome
 from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
+from zshard.formats.native.documents import manifest_in
 from zshard.formats.parallel import on_threads
 from zshard.spec import keys
 from zshard.storage.locate import locate
@@ -68,7 +69,7 @@ def ls(args: Namespace) -> Outcome:
         open_contents(store)  # which says what is there instead
     # As for the manager, a step whose manifest is damaged can be the latest.
     steps = (row for row in reversed(rows) if row.step is not None and row.state != "unfinished")
-    latest = next((r for r in steps if folders.manifest_in(store.child(r.name)) is not None), None)
+    latest = next((r for r in steps if manifest_in(store.child(r.name)) is not None), None)
     if latest is not None:
         latest.latest = True
     noun = "checkpoint" if any(row.step is None for row in rows) else "step"

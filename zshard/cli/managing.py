@@ -7,7 +7,7 @@ from argparse import Namespace
 import zshard
 from zshard.browse.display import Display, count
 from zshard.cli.commands import written
-from zshard.cli.folders import is_or_was_committed, manifest_in, missing_manifest, run_at, steps_of
+from zshard.cli.folders import is_or_was_committed, missing_manifest, run_at, steps_of
 from zshard.cli.outcome import Outcome
 from zshard.errors import (
     CheckpointExistsError,
@@ -20,6 +20,7 @@ from zshard.errors import (
     warn,
 )
 from zshard.formats.detect import open_contents
+from zshard.formats.native.documents import manifest_in
 from zshard.formats.native.recognising import enclosing
 from zshard.jobs.copy import copy_step
 from zshard.runs.folder import RunFolder

@@ -8,11 +8,11 @@ import shutil
 
 from zshard.errors import CheckpointExistsError, UnsupportedValueError
 from zshard.formats.native.deleting import delete_checkpoint
+from zshard.formats.native.documents import read_manifest
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.spec import keys
-from zshard.spec.manifest import is_bare_zarr
 from zshard.storage import posix
-from zshard.storage.commit.ownership import ROOT_BYTES, cannot_overwrite
+from zshard.storage.commit.ownership import cannot_overwrite
 from zshard.storage.commit.workspace import workspace_beside
 from zshard.storage.failures import failing_as
 from zshard.storage.local import LocalStore
@@ -25,8 +25,7 @@ def is_committed(path: str) -> bool:
         store = locate(path)
     except UnsupportedValueError:
         return False  # a URL that only the framework can read
-    roots = (place.get(keys.METADATA, ROOT_BYTES) for place in store.commits.places_to_read())
-    return any(root is not None and not is_bare_zarr(root) for root in roots)
+    return any(read_manifest(place) is not None for place in store.commits.places_to_read())
 
 
 def remove(path: str) -> None:

@@ -22,11 +22,12 @@ from zshard.errors import (
 )
 from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
+from zshard.formats.native.documents import read_manifest
 from zshard.formats.native.output import Options, require_shared_storage
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.formats.native.parts import Part, parts_of, pieces
 from zshard.spec import keys, limits
-from zshard.spec.manifest import Manifest, is_bare_zarr
+from zshard.spec.manifest import Manifest
 from zshard.storage.commit.ownership import is_bookkeeping
 from zshard.storage.commit.resuming import resumable
 from zshard.storage.locate import Location, StorageOptions, locate, second_options
@@ -108,8 +109,8 @@ def _root_of(contents: Contents) -> bytes:
             f"copy takes a zshard checkpoint as it is stored, and this one is {what} "
             f"{store.where()}; zshard.reshard writes it as a new zshard checkpoint"
         )
-    root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
-    if root is None or is_bare_zarr(root) or _decode(store, root).save_id != contents.save_id:
+    root = read_manifest(store)
+    if root is None or _decode(store, root).save_id != contents.save_id:
         raise _gone(store, "after it was opened")
     return root
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from zshard.errors import CorruptCheckpointError
-from zshard.spec import keys, limits, values
-from zshard.spec.manifest import Manifest, is_bare_zarr
+from zshard.formats.native.documents import manifest_in
+from zshard.spec import keys, values
+from zshard.spec.manifest import Manifest
 from zshard.storage.commit.ownership import LEASE
 from zshard.storage.local import LocalStore
 from zshard.storage.store import Store
@@ -53,11 +53,7 @@ class RunFolder:
 
     def committed(self, step: int) -> Step | None:
         for store in self.child(step).commits.places_to_read():
-            try:
-                root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
-            except CorruptCheckpointError:
-                return Step(step, b"")  # too large, which is damage like any other
-            if root is not None and not is_bare_zarr(root):
+            if (root := manifest_in(store)) is not None:
                 return Step(step, root)
         return None
 

@@ -183,7 +183,9 @@ class Reuse:
 
     def _chunk_links(self, arrays: Iterable[int]) -> list[tuple[int, Link]]:
         own = [] if self._destination.packed else self._own(arrays)
-        return [(array, Link(key, key)) for array, chunk in own for key in chunk.files()]
+        return [
+            (n, Link(key, key)) for n, chunk in own for key in chunk.entry.files(chunk.position)
+        ]
 
     def _pack_links(
         self, packs: tuple[int, ...], but: Iterable[int] = ()

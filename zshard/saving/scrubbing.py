@@ -16,7 +16,7 @@ def windows_to_read(chunk: ChunkWrite, turn: int | None) -> slice:
     if turn is None:
         return slice(None)
     # From the name, which stays when other arrays come or go.
-    start = crc32c(chunk.files()[0].encode()) + turn
+    start = crc32c(chunk.entry.files(chunk.position)[0].encode()) + turn
     return slice(start % SCRUB_SAVES, None, SCRUB_SAVES)
 
 

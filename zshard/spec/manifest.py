@@ -42,6 +42,11 @@ class ArrayEntry(NamedTuple):
     def number(self, position: Shape) -> int:
         return self.first + flat_index(position, self.spec.grid.counts)
 
+    def files(self, position: Shape) -> tuple[str, ...]:
+        """The keys that hold a chunk in the plain layout."""
+        key = keys.chunk_key(self.folder, position)
+        return (key, key + keys.FOOTER_SUFFIX) if self.spec.tile is None else (key,)
+
     def identity(self, position: Shape, save_id: str) -> Identity:
         """What a chunk's footer says, in a checkpoint with this save id."""
         save_id, scope, first = self.reused or (save_id, self.scope, self.first)

@@ -8,9 +8,10 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from zshard.errors import CorruptCheckpointError
+from zshard.formats.native.documents import read_manifest
 from zshard.spec import keys, limits
 from zshard.spec.array_spec import ArraySpec
-from zshard.spec.manifest import ArrayEntry, Catalog, Manifest, is_bare_zarr
+from zshard.spec.manifest import ArrayEntry, Catalog, Manifest
 from zshard.spec.table import ENTRY_BYTES, ROW
 from zshard.storage.store import FileStatus, Store
 
@@ -44,8 +45,8 @@ class Base:
 
     @staticmethod
     def open(store: Store, catalog: Catalog) -> Base | None:
-        root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
-        return None if root is None or is_bare_zarr(root) else Base(store, root, catalog)
+        root = read_manifest(store)
+        return None if root is None else Base(store, root, catalog)
 
     def is_still_there(self) -> bool:
         """If not, a link may have been made to a file of whatever took its place."""

@@ -13,6 +13,7 @@ from zshard.engine.executor.chunks import blaming
 from zshard.engine.scheduler import Advance
 from zshard.errors import CorruptCheckpointError
 from zshard.formats.native.array import Origin, StoredArray
+from zshard.formats.native.documents import read_required
 from zshard.formats.parallel import on_threads
 from zshard.geometry.box import Shape
 from zshard.spec import keys, limits, values
@@ -47,7 +48,9 @@ def parts_of(store: Store, manifest: Manifest) -> list[Part]:
     scopes = [(part.keys[0], document.catalog, document.table) for part, document in documents]
     if manifest.packed:
         key = keys.table_key(save_id)
-        table = _read(store, "the pack table", key, 2 * ENTRY_BYTES * manifest.catalog.chunks)
+        table = read_required(
+            store, "the pack table", key, 2 * ENTRY_BYTES * manifest.catalog.chunks
+        )
         parts.append(_by_digest("the pack table", FileEntry.of(key, table)))
         return parts + _packs(store, save_id, [(key, manifest.catalog, table), *scopes])
     if ranks:
@@ -92,16 +95,9 @@ def _ranks_with_documents(store: Store, manifest: Manifest) -> list[int]:
     return sorted(ranks)
 
 
-def _read(store: Store, name: str, key: str, limit: int) -> bytes:
-    with blaming(name, store, key):
-        if (data := store.get(key, limit)) is None:
-            raise FileNotFoundError
-        return data
-
-
 def _rank_document(store: Store, save_id: str, rank: int) -> tuple[Part, RankDocument]:
     name, key = f"the values of rank {rank}", f"{keys.rank_folder(save_id, rank)}/{keys.METADATA}"
-    data = _read(store, name, key, limits.DOCUMENT_BYTES)
+    data = read_required(store, name, key)
     document = RankDocument.decode(data, save_id, rank, store.where(key))
     return _by_digest(name, FileEntry.of(key, data)), document
 
@@ -131,10 +127,8 @@ def _chunks(catalog: Catalog) -> Iterator[_Chunk]:
 
 
 def _own_file(save_id: str, chunk: _Chunk) -> Part:
-    key = keys.chunk_key(chunk.entry.folder, chunk.position)
-    files = (key, key + keys.FOOTER_SUFFIX) if chunk.entry.spec.tile is None else (key,)
     name = keys.display_name(chunk.entry.folder)
-    return Part(name, files, partial(_check_chunks, save_id, [chunk]))
+    return Part(name, chunk.entry.files(chunk.position), partial(_check_chunks, save_id, [chunk]))
 
 
 def _packs(store: Store, save_id: str, scopes: list[tuple[str, Catalog, bytes]]) -> list[Part]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-from zshard.engine.executor.chunks import blaming
 from zshard.formats.contents import Contents, LargeValue, RankValues
 from zshard.formats.native.array import Origin, StoredArray, forget_tables
+from zshard.formats.native.documents import read_required
 from zshard.formats.native.ownership import files_of
 from zshard.formats.side_files import SideFiles
 from zshard.spec import keys, limits, values
@@ -96,9 +96,7 @@ class _RankDocuments:
 
     def _fetch(self, rank: int) -> RankDocument:
         store, key = self._origin.store, self._key(rank)
-        with blaming(f"the values of rank {rank}", store, key):
-            if (data := store.get(key, limits.DOCUMENT_BYTES)) is None:
-                raise FileNotFoundError
+        data = read_required(store, f"the values of rank {rank}", key)
         return RankDocument.decode(data, self._origin.save_id, rank, store.where(key))
 
     def value(self, number: int, rank: int) -> Tree:

@@ -7,13 +7,14 @@ import re
 from contextlib import suppress
 
 from zshard.errors import CorruptCheckpointError, StorageError, UnsupportedValueError
+from zshard.formats.native.documents import read_manifest
 from zshard.formats.native.parts import has_digest
 from zshard.formats.parallel import on_threads
 from zshard.geometry.grid import Grid
 from zshard.spec import keys, limits
 from zshard.spec.array_spec import MARK
 from zshard.spec.files import FileEntry
-from zshard.spec.manifest import Manifest, is_bare_zarr, parsing
+from zshard.spec.manifest import Manifest, parsing
 from zshard.spec.values import Json, canonical
 from zshard.storage.store import TEMPORARY, Store
 
@@ -61,8 +62,7 @@ def enclosing(store: Store) -> Store | None:
 
 def _has_manifest(store: Store) -> bool:
     with suppress(StorageError, CorruptCheckpointError):  # it need not be ours to read
-        root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
-        return root is not None and not is_bare_zarr(root)
+        return read_manifest(store) is not None
     return False
 
 

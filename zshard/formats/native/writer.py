@@ -44,11 +44,6 @@ class ChunkWrite(NamedTuple):
     def nbytes(self) -> int:
         return self.box.volume * self.entry.spec.dtype.itemsize
 
-    def files(self) -> list[str]:
-        """The keys that hold it in the plain layout."""
-        key = keys.chunk_key(self.entry.folder, self.position)
-        return [key, key + keys.FOOTER_SUFFIX] if self.entry.spec.tile is None else [key]
-
 
 class Packed(NamedTuple):
     """The chunks of one scope in one pack: their numbers, and their table entries end to end."""
