@@ -1,3 +1,4 @@
+import importlib
 import socket
 import subprocess
 import sys
@@ -126,6 +127,8 @@ def test_bad_requests(run):
     assert "cannot read the sharding file" in run("plan a --sharding none.toml", 2)
     Path("a/zarr.json").write_text("{")
     assert "is damaged" in run("verify a", 1)
+    # First, or the end of the block would take the defaults that its import adds along with it.
+    importlib.import_module("distributed")
     with dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}), socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         assert "cannot reach" in run(
