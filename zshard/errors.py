@@ -6,7 +6,8 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -84,6 +85,17 @@ def warn(message: str) -> None:
     module = namespace.get("__name__", "<string>")
     registry = namespace.setdefault("__warningregistry__", {})
     warnings.warn_explicit(message, ZshardWarning, file, line, module, registry)
+
+
+@contextmanager
+def needing_extra(extra: str, feature: str) -> Iterator[None]:
+    """Around the import of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UnsupportedValueError(
+            f"{feature} needs {error.name}; install it, or zshard's {extra!r} extra"
+        ) from None
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

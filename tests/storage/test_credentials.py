@@ -225,9 +225,9 @@ def test_a_metadata_service_that_is_turned_off_is_not_asked(home):
 @pytest.mark.parametrize(
     ("url", "options", "advice"),
     [
-        ("s3://bucket", {}, r"AWS_PROFILE.*zshard\[s3\]"),
-        ("gs://bucket", {}, r"gcloud auth.*zshard\[gcs\]"),
-        ("az://bucket", AZURE, r"az login.*zshard\[azure\]"),
+        ("s3://bucket", {}, r"AWS_PROFILE.*'s3' extra"),
+        ("gs://bucket", {}, r"gcloud auth.*'gcs' extra"),
+        ("az://bucket", AZURE, r"az login.*'azure' extra"),
     ],
 )
 def test_a_missing_credential_is_named_with_what_to_do(cloud, url, options, advice):
@@ -238,7 +238,7 @@ def test_a_missing_credential_is_named_with_what_to_do(cloud, url, options, advi
 def test_a_profile_that_cannot_be_used_is_an_error(cloud, request):
     failure_of("s3://bucket", "no credentials.*ProfileNotFound", profile="absent")
     request.getfixturevalue("without_extras")
-    failure_of("s3://bucket", r"zshard\[s3\]", profile="absent")
+    failure_of("s3://bucket", r"'s3' extra", profile="absent")
 
 
 def test_no_secret_of_a_failing_chain_is_shown(cloud, home, monkeypatch):
@@ -303,7 +303,7 @@ def test_googles_default_credentials(cloud, home, monkeypatch, named):
 @pytest.mark.usefixtures("without_extras")
 def test_google_credentials_that_need_the_extra_say_so(cloud, home):
     file = write(home / "named.json", external_account(cloud, home))
-    failure_of("gs://bucket", r"external_account.*zshard\[gcs\]", application_credentials=str(file))
+    failure_of("gs://bucket", r"external_account.*'gcs' extra", application_credentials=str(file))
 
 
 @pytest.mark.usefixtures("either_way")

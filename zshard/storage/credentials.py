@@ -63,7 +63,7 @@ def missing(cloud: Cloud) -> str:
     advice = _ADVICE[cloud]
     return (
         f"no credentials were found. Pass them in storage_options=, or {advice.sources}; "
-        f"a profile or a login may need pip install 'zshard[{advice.extra}]'. "
+        f"a profile or a login may need zshard's {advice.extra!r} extra. "
         "For a public bucket, pass storage_options={'skip_signature': True}"
     )
 
@@ -159,7 +159,7 @@ def _google(settings: Settings) -> dict[str, object]:
         from obstore.auth.google import GoogleCredentialProvider
     except ImportError:
         raise StorageError(
-            f"Google credentials of the type {kind!r} need pip install 'zshard[gcs]'"
+            f"Google credentials of the type {kind!r} need zshard's 'gcs' extra"
         ) from None
 
     def make() -> Provider:
