@@ -6,17 +6,16 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from dask.utils import format_bytes
-
 from zshard.browse.assigning import assign
-from zshard.browse.display import Display, Shown, count, fold, format_shape, summary
+from zshard.browse.display import Display, Shown
 from zshard.browse.lazy import LazyArray
+from zshard.browse.overview import checkpoint_overview
 from zshard.browse.plan import Plan
 from zshard.browse.verify import VerifyReport, verify
 from zshard.engine.array import Array, arrays_in, located_arrays
 from zshard.engine.progress import Progress
-from zshard.errors import UnknownNameError, UnsupportedValueError, listing, nearest
-from zshard.formats.contents import Contents, LargeValue, RankValues
+from zshard.errors import UnknownNameError, UnsupportedValueError, nearest
+from zshard.formats.contents import Contents, RankValues
 from zshard.formats.dequantize import dequantize
 from zshard.formats.detect import open_contents
 from zshard.geometry.sharding import Sharding
@@ -30,8 +29,6 @@ from zshard.tree.trees import Tree
 if TYPE_CHECKING:
     import zarr
     from distributed import Client
-
-_FACTS_SHOWN = 12
 
 
 def open(path: Location, *, storage_options: StorageOptions = None) -> Checkpoint:
@@ -162,47 +159,8 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
 
         return to_group(located_arrays(self._contents.view(Selection(select))))
 
-    def _values(self) -> dict[str, object]:
-        found = ((trees.name_of(path), leaf) for path, leaf in trees.leaves(self._contents.tree))
-        return {name: leaf for name, leaf in found if not isinstance(leaf, Array)}
-
     def _display(self, folded: bool = True) -> Display:
-        kinds = {name: (a.shape, a.dtype, a.grid.counts) for name, a in self._arrays.items()}
-        rows = []
-        for label, names in (fold(kinds) if folded else {name: [name] for name in kinds}).items():
-            array = self._arrays[names[0]]
-            shape, chunks = format_shape(array.shape), format_shape(array.grid.counts or (1,))
-            size = format_bytes(array.nbytes * len(names))
-            rows.append([label, len(names), shape, array.dtype.name, chunks, size])
-        saved_by = f", saved by {count(self.world_size, 'rank')}" if self.world_size > 1 else ""
-        facts: list[tuple[str, object]] = [
-            (
-                "format",
-                "derived from " * self._contents.is_derived + self._contents.format + saved_by,
-            ),
-            ("tensors", f"{len(self):,}, {format_bytes(self.nbytes)}"),
-        ]
-        if self.files:
-            facts.append(("files", listing(self.files, 5)))
-        if metrics := self._contents.metrics:
-            facts.append(("metrics", _format_metrics(metrics)))
-        values = [(f"attrs[{key!r}]", value) for key, value in self._contents.attrs.items()]
-        values += sorted(self._values().items(), key=lambda pair: pair[0].count("/"))
-        shown = [
-            pair for pair in values if pair[0].count("/") < 2 and type(pair[1]) is not LargeValue
-        ]
-        facts += [(name, summary(value)) for name, value in shown[:_FACTS_SHOWN]]
-        if hidden := len(values) - len(shown[:_FACTS_SHOWN]):
-            facts.append(("…", f"and {count(hidden, 'more value')}"))
-        return Display(
-            self.path, facts, ["name", "tensors", "shape", "dtype", "chunks", "size"], rows
-        )
-
-
-def _format_metrics(metrics: dict[str, float]) -> str:
-    shown = [f"{name!r}: {value:.6g}" for name, value in metrics.items()][:_FACTS_SHOWN]
-    rest = len(metrics) - len(shown)
-    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+        return checkpoint_overview(self._contents, folded)
 
 
 Source: TypeAlias = Location | Checkpoint

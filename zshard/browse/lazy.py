@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from dask.utils import format_bytes
 from numpy.typing import DTypeLike
 
 from zshard.browse.arguments import (
@@ -20,9 +19,10 @@ from zshard.browse.arguments import (
     split_sizes,
 )
 from zshard.browse.dask_array import Chunks, as_dask
-from zshard.browse.display import Display, Shown, count, format_shape
+from zshard.browse.display import Display, Shown
 from zshard.browse.indexing import read_index
-from zshard.browse.plots import draw
+from zshard.browse.overview import array_overview
+from zshard.browse.plots.grid import draw
 from zshard.browse.reductions import Axis, reduce
 from zshard.engine import views
 from zshard.engine.array import Array, ArrayHandle
@@ -219,19 +219,7 @@ class LazyArray(Shown, ArrayHandle):
         return draw(self.name, self._array.grid, None, ax)
 
     def _display(self) -> Display:
-        grid = self._array.grid
-        edges = " × ".join(_summary(sizes) for sizes in self.chunks)
-        facts = [
-            ("shape", format_shape(self.shape)),
-            ("dtype", self._array.dtype.name),
-            ("size", format_bytes(self.nbytes)),
-            ("chunks", count(grid.size, "chunk") + (f" of {edges}" if grid.size and edges else "")),
-        ]
-        return Display(self.name, facts)
+        return array_overview(self.name, self._array)
 
     def __repr__(self) -> str:
         return f"<LazyArray {self.name!r} {self._array.dtype.name} {self.shape}>"
-
-
-def _summary(sizes: Shape) -> str:
-    return str(sizes[0]) if len(set(sizes)) == 1 else f"({min(sizes)} to {max(sizes)})"

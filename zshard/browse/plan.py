@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 
 from zshard.browse.display import Display, Shown, count, fold, format_shape
 from zshard.browse.plan_graph import PlanGraph, graph_of
-from zshard.browse.plots import draw
+from zshard.browse.plots.grid import draw
 from zshard.engine.graph import Graph, fuse
 from zshard.engine.planner import cost_of
 from zshard.engine.views import ShardedTree, ShardView

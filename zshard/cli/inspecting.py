@@ -9,6 +9,7 @@ from contextlib import suppress
 from zshard.browse import verify as checking
 from zshard.browse.checkpoint import Checkpoint
 from zshard.browse.display import Display, count
+from zshard.browse.overview import plain_values
 from zshard.browse.verify import SoundChunks, VerifyReport
 from zshard.cli.folders import look_into, run_at, staged_in, step_of, steps_of
 from zshard.cli.outcome import Outcome
@@ -55,7 +56,7 @@ def described(checkpoint: Checkpoint, folded: bool = True) -> Outcome:
         "attrs": checkpoint._contents.attrs,
         "metrics": checkpoint._contents.metrics,
         "tensors": tensors,
-        "values": checkpoint._values(),
+        "values": plain_values(checkpoint._contents),
         "files": list(checkpoint.files),
     }
     return Outcome(checkpoint._display(folded), report)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from zshard.browse.display import count, format_shape, printable
+from zshard.browse.plots.axes import axes_or_new, set_title
 from zshard.errors import UnsupportedValueError
 from zshard.geometry.box import Box
 from zshard.geometry.grid import Grid
@@ -17,17 +18,10 @@ _MOST_TICKS = 9
 
 
 def draw(name: str, grid: Grid, targets: dict[Box, list[int]] | None, ax: Axes | None) -> Axes:
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError:
-        raise UnsupportedValueError(
-            "plot() needs matplotlib; install it, or zshard's 'plot' extra"
-        ) from None
     if not grid.shape or not grid.size:
         raise UnsupportedValueError(f"{name!r} has shape {grid.shape}, so there is nothing to draw")
     rows, columns = _dims_to_show(grid, targets or {})
-    if ax is None:
-        _, ax = plt.subplots(figsize=(7, 1.9 if rows is None else 4.6), layout="constrained")
+    ax = axes_or_new(ax, 1.9 if rows is None else 4.6)
     if targets:
         _draw_targets(ax, targets, rows, columns)
     else:
@@ -48,7 +42,7 @@ def draw(name: str, grid: Grid, targets: dict[Box, list[int]] | None, ax: Axes |
     title = (
         f"{printable(name, 70)}\n{format_shape(grid.shape)} in {count(grid.size, 'chunk')}{legend}"
     )
-    ax.set_title(title, parse_math=False, fontsize=10)
+    set_title(ax, title)
     return ax
 
 
