@@ -1,52 +1,30 @@
 """The manual's code runs as it is written, and what the manual points to exists."""
 
-import os
 import re
 import runpy
 import subprocess
-import sys
-from code import InteractiveConsole
-from pathlib import Path
 
 import pytest
 import yaml
 
 import zshard
 from tests import services
+from tests.manual import BLOCK, RECIPES, Prompt, runnable
 from tests.support import ROOT
 
 README = ROOT / "README.md"
 PAGES = [ROOT / link for link in re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", README.read_text())]
-BLOCK = re.compile(r"(?ms)^```(\w*)( template)?\n(.*?)^```$")
-
-
-def runnable(page):
-    found = BLOCK.findall(page.read_text())
-    return [(language, code) for language, template, code in found if language and not template]
-
-
-def run_shell(code):
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    command = ["bash", "-ec", f"{code}\nwait"]
-    with services.running(command, "shell.log", env=environment) as shell:
-        assert shell.wait(300) == 0, Path("shell.log").read_text()
-
-
-class Prompt(InteractiveConsole):
-    def showtraceback(self, *_, **__):
-        raise
-
-    showsyntaxerror = showtraceback
+# The recipes need a setting of their own, which tests/test_recipes.py gives them.
+EXAMPLES = [page for page in PAGES if page != RECIPES and runnable(page.read_text())]
 
 
 @pytest.mark.parametrize(
     "pages",
-    [*([page] for page in PAGES if runnable(page)), pytest.param(PAGES, marks=pytest.mark.slow)],
+    [*([page] for page in EXAMPLES), pytest.param(EXAMPLES, marks=pytest.mark.slow)],
     ids=lambda pages: "all in turn" if len(pages) > 1 else pages[0].stem,
 )
 def test_pages_run_after_the_readme(pages, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "displayhook", repr)  # the usual one leaves each value in builtins._
     # The servers are this test's own, on free ports.
     replacements = {"8786": str(services.free_port())}
     if any(":9000" in page.read_text() for page in pages):
@@ -57,16 +35,10 @@ def test_pages_run_after_the_readme(pages, tmp_path, monkeypatch, request):
             "s3://runs/": f"s3://{services.BUCKET}/{tmp_path.name}/",
         }
     prompt = Prompt()
-    for language, code in [block for page in (README, *pages) for block in runnable(page)]:
+    for language, code in runnable("".join(page.read_text() for page in (README, *pages))):
         for old, new in replacements.items():
             code = code.replace(old, new)
-        if language == "python":
-            for line in [*code.splitlines(), ""]:  # as when it is pasted at a prompt
-                prompt.push(line)
-        elif language == "sh":
-            run_shell(code)
-        else:
-            Path(code.split()[1]).write_text(code)
+        prompt.run(language, code)
     manifests = [file for file in tmp_path.rglob("zarr.json") if b'"save_id"' in file.read_bytes()]
     checkpoints = [file.parent for file in manifests if "_zshard-" not in str(file)]
     assert checkpoints and all(zshard.open(path).verify().ok for path in checkpoints)
