@@ -23,16 +23,20 @@ from zshard.browse.display import Display, Shown
 from zshard.browse.indexing import read_index
 from zshard.browse.overview import array_overview
 from zshard.browse.plots.grid import draw
+from zshard.browse.plots.histogram import hist
+from zshard.browse.plots.image import imshow
 from zshard.browse.reductions import Axis, reduce
 from zshard.engine import views
 from zshard.engine.array import Array, ArrayHandle
 from zshard.engine.scratch import NDArray
-from zshard.errors import Caller, UnsupportedValueError, warn
+from zshard.errors import Caller, UnsupportedValueError, needing_extra, warn
 from zshard.geometry.box import Shape
+from zshard.handlers.reads import Device, read_now
 from zshard.spec import dtypes
 
 if TYPE_CHECKING:
     import dask.array
+    import torch
     from matplotlib.axes import Axes
 
 
@@ -148,6 +152,17 @@ class LazyArray(Shown, ArrayHandle):
         wanted = option if option is not None and stored.family == "float" else stored
         return as_dask(self._array, wanted, chunks)
 
+    def to_torch(self, device: Device = None) -> torch.Tensor:
+        """All of it as a new torch tensor of the same dtype, by default on the CPU."""
+        with needing_extra("torch", "to_torch"):
+            import torch  # noqa: F401
+        if not self._array.dtype.in_torch:
+            raise UnsupportedValueError(
+                f"{self.name!r} is {self.dtype}, which torch lacks; index it to get a NumPy array"
+            )
+        tensor: torch.Tensor = read_now(self._array, framework="torch", device=device)
+        return tensor
+
     def sum(
         self,
         axis: Axis = None,
@@ -217,6 +232,21 @@ class LazyArray(Shown, ArrayHandle):
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Draw the chunk grid, with matplotlib."""
         return draw(self.name, self._array.grid, None, ax)
+
+    def hist(self, bins: int = 100, *, ax: Axes | None = None) -> Axes:
+        """Draw a histogram of the finite values, streamed. The title counts NaNs and infinities.
+
+        The counts are on a logarithmic scale. Complex numbers count by their magnitudes.
+        """
+        return hist(self.name, self._array, bins, ax)
+
+    def imshow(self, *, ax: Axes | None = None) -> Axes:
+        """Draw the values as an image, streamed. More dims than two are flattened into two.
+
+        A matrix too large for the axes is pooled: each cell shows the value furthest from zero in
+        its block, or black if that holds a NaN or an infinity.
+        """
+        return imshow(self.name, self._array, ax)
 
     def _display(self) -> Display:
         return array_overview(self.name, self._array)
