@@ -11,6 +11,7 @@ from zshard.browse.display import Display, Shown
 from zshard.browse.lazy import LazyArray
 from zshard.browse.overview import checkpoint_overview
 from zshard.browse.plan import Plan
+from zshard.browse.stats import Stats, stats
 from zshard.browse.verify import VerifyReport, verify
 from zshard.engine.array import Array, arrays_in, located_arrays
 from zshard.engine.progress import Progress
@@ -152,6 +153,15 @@ class Checkpoint(Shown, Mapping[str, LazyArray]):
     def verify(self, *, client: Client | None = None, progress: Progress = None) -> VerifyReport:
         """Read everything against its checksums, and report all the damage, not just the first."""
         return verify(self._contents, client, progress)
+
+    def stats(
+        self, select: Select = None, client: Client | None = None, *, progress: Progress = None
+    ) -> Stats:
+        """Each tensor's `min`, `max`, `mean`, `std`, `norm`, `zeros` and `nonfinite`, by name.
+
+        It reads the selected tensors once, in bounded memory, on threads or on `client`'s workers.
+        """
+        return stats(self._contents, select, client, progress)
 
     def to_zarr(self, *, select: Select = None) -> zarr.Group:
         """The arrays as a read-only Zarr group, in either layout."""

@@ -1,23 +1,30 @@
-"""Reducing a stored array along some axes, a window at a time, without losing precision."""
+"""Reducing stored arrays along some axes, a window at a time, without losing precision."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from zshard.engine.array import Array
 from zshard.engine.casting import widened
 from zshard.engine.planner import ArraySource
-from zshard.engine.scheduler import Advance, Work, batched, run
+from zshard.engine.scheduler import ITEM_BYTES, Advance, Work, batched, ignore, run
 from zshard.engine.scratch import CACHED_ELEMENTS, NDArray
 from zshard.geometry.box import Box, Shape
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 _WAITING_BYTES = 64 << 20  # the most that the summaries of windows take before they are merged
 _SUMMARY_BYTES = 32  # for each element of a result
+_BOOKKEEPING_BYTES = 4096  # for each window that waits
+_COUNTED_ELEMENTS = 1 << 18  # at a time, since NumPy first copies them to 64-bit integers
+_MOST_THREADS = 8  # each has buffers of its own
 
 Axes = tuple[int, ...]
 Summary = tuple[NDArray, ...]  # of some elements; each array has length 1 along the reduced axes
@@ -26,6 +33,9 @@ Summary = tuple[NDArray, ...]  # of some elements; each array has length 1 along
 class Reduction(NamedTuple):
     summarise: Callable[[NDArray, Axes], Summary]
     merge: Callable[[Summary, Summary], Summary]
+    # The summary along all axes, from the distinct values and how often each occurs. For a type
+    # of 8 or 16 bits, counting those is much faster than computing with every element.
+    from_counts: Callable[[NDArray, NDArray], Summary] | None = None
 
 
 def in_double(values: NDArray) -> NDArray:
@@ -103,40 +113,105 @@ MIN, MAX = _extreme(np.minimum), _extreme(np.maximum)
 MOMENTS = Reduction(_moments, _merge_moments)
 
 
+class _Window(NamedTuple):
+    number: int  # of its array
+    array: Array
+    axes: Axes
+    box: Box
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.volume * self.array.dtype.itemsize
+
+    @property
+    def waiting_bytes(self) -> int:
+        return math.prod(_reduced(self.box.size, self.axes)) * _SUMMARY_BYTES + _BOOKKEEPING_BYTES
+
+
 def summarise(array: Array, reduction: Reduction, axes: Axes) -> Summary:
     """Reduce a numeric array that has dims and elements. Threads do not change the result."""
-    with np.errstate(all="ignore"):
-        return _merged(reduction, array.shape, axes, _window_summaries(array, reduction, axes))
+    (summary,) = summarise_each([(array, axes)], reduction)
+    return summary
+
+
+def summarise_each(
+    arrays: Sequence[tuple[Array, Axes]],
+    reduction: Reduction,
+    client: Client | None = None,
+    advance: Advance = ignore,
+) -> Iterator[Summary]:
+    """Reduce many arrays in one pass. Windows are merged here, in order, wherever they were read."""
+    summaries = _window_summaries(arrays, reduction, client, advance)
+    for number, pairs in groupby(summaries, lambda pair: pair[0].number):
+        array, axes = arrays[number]
+        yield _merged(reduction, array.shape, axes, ((window.box, part) for window, part in pairs))
+
+
+def _windows(arrays: Sequence[tuple[Array, Axes]]) -> Iterator[_Window]:
+    for number, (array, axes) in enumerate(arrays):
+        # Along short axes a summary is larger than its window, so the window must be smaller.
+        length = math.prod(array.shape[dim] for dim in axes)
+        itemsize = max(array.dtype.itemsize, _SUMMARY_BYTES // length)
+        for window in array.windows(Box.whole(array.shape), itemsize):
+            yield _Window(number, array, axes, window.target)
 
 
 def _window_summaries(
-    array: Array, reduction: Reduction, axes: Axes
-) -> Iterator[tuple[Box, Summary]]:
-    def nbytes(box: Box) -> int:
-        return math.prod(_reduced(box.size, axes)) * _SUMMARY_BYTES
+    arrays: Sequence[tuple[Array, Axes]],
+    reduction: Reduction,
+    client: Client | None,
+    advance: Advance,
+) -> Iterator[tuple[_Window, Summary]]:
+    # `batched` adds the cost of opening a file, which takes no memory.
+    for windows in batched(
+        _windows(arrays), lambda window: window.waiting_bytes - ITEM_BYTES, _WAITING_BYTES
+    ):
+        stores = {window.array.store for window in windows}
+        threads = min(max(store.read_threads for store in stores), _MOST_THREADS)
+        most = min(store.task_bytes for store in stores)
+        work = [
+            Work(partial(_summarise_windows, reduction, batch), sum(w.nbytes for w in batch))
+            for batch in batched(windows, lambda window: window.nbytes, most)
+        ]
+        results = run("reduce", work, threads=threads, client=client, advance=advance)
+        yield from zip(windows, (summary for batch in results for summary in batch), strict=True)
 
-    # Along short axes a summary is larger than its window, so the window must be smaller.
-    length = math.prod(array.shape[dim] for dim in axes)
-    itemsize = max(array.dtype.itemsize, _SUMMARY_BYTES // length)
-    windows = (window.target for window in array.windows(Box.whole(array.shape), itemsize))
-    for boxes in batched(windows, nbytes, _WAITING_BYTES):
-        work = [Work(partial(_summarise_window, array, reduction, axes, box), 0) for box in boxes]
-        yield from zip(boxes, run("reduce", work, threads=array.store.read_threads), strict=True)
+
+def _summarise_windows(
+    reduction: Reduction, windows: list[_Window], advance: Advance
+) -> list[Summary]:
+    summaries = []
+    for window in windows:
+        summaries.append(_summarise_window(reduction, window))
+        advance(window.nbytes)
+    return summaries
 
 
-def _summarise_window(
-    array: Array, reduction: Reduction, axes: Axes, box: Box, advance: Advance
-) -> Summary:
+def _summarise_window(reduction: Reduction, window: _Window) -> Summary:
+    _, array, axes, box = window
     data = ArraySource(array, array.dtype).fetch(box)
-    advance(data.nbytes)
+    if reduction.from_counts and len(axes) == data.ndim and 256**data.itemsize <= data.size:
+        patterns, counts = _count_patterns(data)
+        with np.errstate(all="ignore"):
+            return reduction.from_counts(widened(patterns, array.dtype), counts)
     parts = (
         (part, reduction.summarise(widened(data[part.slices], array.dtype), axes))
         for part in Box.whole(box.size).split(CACHED_ELEMENTS)
     )
-    with np.errstate(all="ignore"):
-        return _merged(reduction, box.size, axes, parts)
+    return _merged(reduction, box.size, axes, parts)
 
 
+def _count_patterns(data: NDArray) -> tuple[NDArray, NDArray]:
+    """The distinct bit patterns in carrier data, and how often each occurs."""
+    flat, counts = data.reshape(-1), np.zeros(256**data.itemsize, np.int64)
+    for start in range(0, flat.size, _COUNTED_ELEMENTS):
+        found = np.bincount(flat[start : start + _COUNTED_ELEMENTS])
+        counts[: len(found)] += found
+    (patterns,) = counts.nonzero()
+    return patterns.astype(data.dtype), counts[patterns]
+
+
+@np.errstate(all="ignore")
 def _merged(
     reduction: Reduction, shape: Shape, axes: Axes, parts: Iterable[tuple[Box, Summary]]
 ) -> Summary:

@@ -7,14 +7,16 @@ from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from zshard.engine.progress import Progress
 from zshard.errors import (
     CorruptCheckpointError,
     StorageError,
     UnsupportedValueError,
     listing,
     nearest,
+    warn,
 )
 from zshard.geometry.sharding import is_count
 from zshard.loading.load import Keywords as LoadKeywords
@@ -29,11 +31,17 @@ from zshard.runs.policy import Policy
 from zshard.runs.removal import clear_if_damaged, delete_step
 from zshard.runs.retention import Retention
 from zshard.runs.schedule import Schedule
+from zshard.runs.stats import RunStats
+from zshard.runs.stats_reading import run_stats
 from zshard.saving.report import SaveReport
 from zshard.saving.request import BaseChoice, Keywords, SaveRequest
 from zshard.saving.save import save_sharded, save_sharded_async
 from zshard.saving.saver import saver
 from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.tree.selection import Select
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 class CheckpointManager:
@@ -183,6 +191,19 @@ class CheckpointManager:
         saver.settle()
         self._retention.forget(step)
         delete_step(self._run, step)
+
+    def stats(
+        self, select: Select = None, client: Client | None = None, *, progress: Progress = None
+    ) -> RunStats:
+        """`Checkpoint.stats` for every step, once any background save has ended.
+
+        A step that is deleted meanwhile is left out. So is a damaged one, with a warning.
+        """
+        saver.settle()
+        found = run_stats(self._run, select, client, progress)
+        for step, error in found._damaged.items():
+            warn(f"step {step} is damaged, and is left out of the statistics: {error}")
+        return found
 
     def _load(
         self, state: object, step: int | None, fallback: bool, options: dict[str, Any]

@@ -1,0 +1,49 @@
+"""The order in which people read a model's tensors: layer by layer, and the optimizer's last."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from dask.utils import natural_sort_key
+
+_OPTIMIZER = re.compile(
+    r"(^|[/._])(optim|optimi[sz]ers?|opt_state|exp_avg(_sq)?|momentum_buffer)($|[/._\d])"
+    r"|(^|/)opt[/.]"
+)
+_LEVEL = re.compile("[/.]")
+_NUMBER = re.compile("[0-9]+")
+
+
+def is_optimizers(name: str) -> bool:
+    return _OPTIMIZER.search(name) is not None
+
+
+def in_layer_order(names: Iterable[str]) -> list[str]:
+    """As stored, which is a module's own order, but with layer 2 before layer 10 in any format."""
+    paths = {name: tuple(_LEVEL.split(name)) for name in names}
+    places: dict[tuple[str, ...], int] = {}
+    for path in paths.values():
+        for depth in range(1, len(path) + 1):
+            places.setdefault(path[:depth], len(places))
+    # Siblings that differ only in their numbers trade places.
+    alike = defaultdict(list)
+    for path in places:
+        alike[path[:-1], _NUMBER.sub("0", path[-1])].append(path)
+    for siblings in alike.values():
+        ordered = sorted(siblings, key=lambda path: natural_sort_key(path[-1]))
+        places.update(zip(ordered, [places[path] for path in siblings], strict=True))
+
+    def key(name: str) -> tuple[bool, list[int]]:
+        path = paths[name]
+        return is_optimizers(name), [places[path[: depth + 1]] for depth in range(len(path))]
+
+    return sorted(paths, key=key)
+
+
+def layer_and_role(name: str) -> tuple[str, str]:
+    """`layers.3.mlp.7.weight` is in `layers.3`, and its role there is `mlp.*.weight`."""
+    if match := re.fullmatch(r"(.*?[0-9]+)[/.](.+)", name):
+        return match[1], re.sub(r"\b[0-9]+\b", "*", match[2])
+    return name, ""

@@ -1,0 +1,149 @@
+"""Drawing a statistic by layer, and by step."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zshard.browse.display import count, printable
+from zshard.browse.layer_order import is_optimizers, layer_and_role
+from zshard.browse.plots.axes import axes_or_new, set_title
+from zshard.engine.statistics import TensorStats
+from zshard.errors import UnsupportedValueError, listing
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+
+# Red is kept for what is not finite, and grey for the crowd.
+_COLOURS = [f"tab:{name}" for name in "blue orange green purple brown pink olive cyan".split()]
+_RED, _GREY = "tab:red", "0.65"
+_MOST_TICKS = 32
+_LABEL = 44
+_WIDE_RANGE = 100  # values that span more than this get a logarithmic axis
+_DECADES = 12  # the most that such an axis shows on each side of zero
+
+
+def plot_by_layer(records: Mapping[str, TensorStats], statistic: str, ax: Axes | None) -> Axes:
+    """`records` are in layer order. Layers go down the page, so that their names can be read."""
+    _check(statistic)
+    places = {name: layer_and_role(name) for name in records}
+    layers = list(dict.fromkeys(layer for layer, _ in places.values()))
+    rows = {layer: row for row, layer in enumerate(layers)}
+    roles = Counter(role for name, (_, role) in places.items() if not is_optimizers(name))
+    roles = roles or Counter(role for _, role in places.values())
+    common = [role for role, _ in roles.most_common() if role][: len(_COLOURS)]
+    dots = defaultdict(list)
+    for name, (layer, role) in places.items():
+        dots[role if role in common else ""].append((_value(records[name], statistic), rows[layer]))
+
+    ax = axes_or_new(ax, 2.2 + 0.15 * min(len(layers), _MOST_TICKS))
+    size, legend = 5 if len(layers) <= _MOST_TICKS else 3, {}
+    for role, colour in [("", _GREY), *zip(common, _COLOURS, strict=False)]:
+        if dots[role]:
+            (line,) = ax.plot(*zip(*dots[role], strict=True), "o", color=colour, ms=size, mew=0)
+            legend[role or "other"] = line
+    if marked := sorted({rows[places[name][0]] for name in records if records[name].nonfinite}):
+        legend["NaN or infinity"] = _crosses(ax, [1] * len(marked), marked, along="y")
+    _scale(ax, "x", [value for points in dots.values() for value, _ in points])
+    ticks = range(0, len(layers), math.ceil(len(layers) / _MOST_TICKS) or 1)
+    labels = [printable(layers[row], _LABEL) for row in ticks]
+    ax.set_yticks(ticks, labels, parse_math=False, fontsize=7)
+    ax.set(xlabel=statistic, ylim=(max(len(layers), 1), -1))
+    set_title(ax, f"{statistic} of {count(len(records), 'tensor')}, by layer")
+    _finish(ax, {} if list(legend) == ["other"] else legend, columns=2)
+    return ax
+
+
+def plot_by_step(
+    run: Mapping[int, Mapping[str, TensorStats]],
+    statistic: str,
+    ax: Axes | None,
+    highlighted: Sequence[str],
+    nonfinite: Mapping[int, Sequence[str]],
+) -> Axes:
+    """A line for each tensor. `nonfinite` has the names to mark, for the steps that have any."""
+    _check(statistic)
+    steps = list(run)
+    names = list(dict.fromkeys(name for records in run.values() for name in records))
+    lines = {name: [_value(run[step].get(name), statistic) for step in steps] for name in names}
+
+    ax = axes_or_new(ax, 4.8)
+    legend: dict[str, Artist] = {}
+    if crowd := [line for name, line in lines.items() if name not in highlighted]:
+        # One line with gaps, since thousands of lines are slow to draw.
+        x = np.tile([*steps, math.nan], len(crowd))
+        y = [value for line in crowd for value in (*line, math.nan)]
+        (legend[count(len(crowd), "other tensor")],) = ax.plot(x, y, ".-", c=_GREY, lw=0.4, ms=2)
+    for name, colour in zip(highlighted, _COLOURS, strict=False):
+        (legend[name],) = ax.plot(steps, lines[name], ".-", color=colour)
+    if nonfinite:
+        first = min(nonfinite)
+        ax.axvline(first, color=_RED, linestyle=":", linewidth=1)
+        label = f"NaN or infinity, first in {printable(nonfinite[first][0], _LABEL)}"
+        legend[label] = _crosses(ax, list(nonfinite), [1] * len(nonfinite), along="x")
+    _scale(ax, "y", list(lines.values()))
+    ax.update_datalim([(steps[0], 1), (steps[-1], 1)], updatey=False)
+    ax.autoscale_view()
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="step", ylabel=statistic)
+    set_title(ax, f"{statistic} of {count(len(names), 'tensor')}, by step")
+    _finish(ax, legend, columns=1)
+    return ax
+
+
+def _check(statistic: str) -> None:
+    if statistic not in TensorStats._fields:
+        raise UnsupportedValueError(
+            f"plot draws one of {listing(TensorStats._fields)}, not {statistic!r:.200}"
+        )
+
+
+def _value(record: TensorStats | None, statistic: str) -> float:
+    """NaN, which leaves a gap, where there is nothing to draw."""
+    value = math.nan if record is None else getattr(record, statistic)
+    value = abs(value) if isinstance(value, complex) else float(value)
+    return value if math.isfinite(value) else math.nan
+
+
+def _crosses(ax: Axes, x: ArrayLike, y: ArrayLike, along: str) -> Artist:
+    """On the frame, since what they mark has no value."""
+    frame = ax.get_xaxis_transform() if along == "x" else ax.get_yaxis_transform()
+    return ax.plot(x, y, "x", color=_RED, mew=1.5, transform=frame, clip_on=False, zorder=5)[0]
+
+
+def _scale(ax: Axes, axis: str, values: ArrayLike) -> None:
+    numbers = np.ravel(values)
+    sizes = np.abs(numbers[np.abs(numbers) > 0])
+    if not sizes.size or sizes.max() / _WIDE_RANGE < sizes.min():
+        return
+    set_scale = ax.set_xscale if axis == "x" else ax.set_yscale
+    if (numbers <= 0).any():
+        least = max(np.quantile(sizes, 0.05, method="lower"), sizes.max() / 10**_DECADES)
+        set_scale("symlog", linthresh=10.0 ** math.floor(math.log10(least)))
+        ax.locator_params(axis=axis, numticks=7)
+    else:
+        set_scale("log")
+
+
+def _finish(ax: Axes, legend: Mapping[str, Artist], columns: int) -> None:
+    ax.grid(alpha=0.2)
+    if not legend:
+        return
+    labels = [printable(label, 2 * _LABEL // columns) for label in legend]
+    box = ax.legend(
+        list(legend.values()),
+        labels,
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.1),
+        ncols=columns,
+        fontsize=8,
+        frameon=False,
+    )
+    for text in box.get_texts():
+        text.set_parse_math(False)

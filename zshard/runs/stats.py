@@ -1,0 +1,157 @@
+"""A run's statistics: where it diverged, and which norms grow fastest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from zshard.browse.display import Display, Shown, count
+from zshard.browse.layer_order import in_layer_order, is_optimizers
+from zshard.browse.plots.stats import plot_by_step
+from zshard.browse.stats import Stats, data_frame, format_number, has_nan
+from zshard.errors import UnknownNameError, ZshardError, listing
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.axes import Axes
+
+_GROWING_WEIGHTS, _GROWING_MOMENTS = 5, 3
+
+
+class Growth(NamedTuple):
+    """From the first step at which a tensor's norm is finite and not zero, to the last."""
+
+    name: str
+    factor: float
+    from_step: int
+    to_step: int
+    from_norm: float
+    to_norm: float
+
+
+class RunStats(Shown, Mapping[int, Stats]):
+    """What `CheckpointManager.stats` found: a mapping from each step to its statistics."""
+
+    def __init__(
+        self, path: str, steps: dict[int, Stats], damaged: Mapping[int, ZshardError]
+    ) -> None:
+        self._path, self._steps, self._damaged = path, steps, damaged
+
+    def __getitem__(self, step: int) -> Stats:
+        if step not in self._steps:
+            why = f"is damaged: {self._damaged[step]}" if step in self._damaged else "was not read"
+            raise UnknownNameError(f"step {step!r} {why}; the steps are {listing(self._steps)}")
+        return self._steps[step]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    @property
+    def first_nonfinite(self) -> tuple[int, str] | None:
+        """The first step with a NaN or an infinity, and its first such tensor. None if all is finite.
+
+        Tensors go by layer, and the model's come before the optimizer's. One that has only held
+        the infinities that it began with, as a mask does, is named only if no other can be.
+        """
+        for step, names in self._diverged.items():
+            return step, names[0]
+        return (min(self), self._masks[0]) if self._masks else None
+
+    def plot(self, statistic: str = "norm", *, ax: Axes | None = None) -> Axes:
+        """Draw a statistic by step, with a line for each tensor and a cross for a non-finite step.
+
+        The tensors whose norms grew most are coloured and named. So are all, if there are few.
+        """
+        names = list(dict.fromkeys(name for stats in self.values() for name in stats))
+        if len(names) > _GROWING_WEIGHTS + _GROWING_MOMENTS:
+            names = [growth.name for growth in self._growing]
+        marked = self._diverged or {min(self): self._masks} if self.first_nonfinite else {}
+        return plot_by_step(self, statistic, ax, names, marked)
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """A row for each step and name, and a column for each statistic."""
+        rows = (((step, name), r) for step, stats in self.items() for name, r in stats.items())
+        return data_frame(rows, ["step", "name"])
+
+    @cached_property
+    def _masks(self) -> list[str]:
+        """The tensors with infinities in the first step, which never gain more, or a NaN."""
+        first = self[min(self)]
+        return [
+            name
+            for name in first._nonfinite
+            if not any(
+                has_nan(stats[name]) or stats[name].nonfinite > first[name].nonfinite
+                for stats in self.values()
+                if name in stats
+            )
+        ]
+
+    @cached_property
+    def _diverged(self) -> dict[int, list[str]]:
+        """The other non-finite tensors in layer order, for each step that has any."""
+        masks = set(self._masks)
+        return {
+            step: [name for name in in_layer_order(stats) if name in names]
+            for step, stats in self.items()
+            if (names := {name for name in stats if stats[name].nonfinite} - masks)
+        }
+
+    @cached_property
+    def _growing(self) -> list[Growth]:
+        """Moments start near zero and would crowd out the weights, so each have their own places."""
+        norms: dict[tuple[str, Hashable], list[tuple[int, float]]] = {}
+        for step, stats in self.items():
+            for name, (shape, dtype) in stats._kinds.items():
+                is_counter = dtype.family in ("bool", "int") or math.prod(shape) == 1
+                if not is_counter and 0 < (norm := stats[name].norm) < math.inf:
+                    norms.setdefault((name, shape), [(step, norm)])[1:] = [(step, norm)]
+        growths = [
+            Growth(name, after / before, start, end, before, after)
+            for (name, _), ((start, before), (end, after)) in norms.items()
+            if after > before
+        ]
+        growths.sort(key=lambda growth: -growth.factor)
+        weights = [growth for growth in growths if not is_optimizers(growth.name)]
+        moments = [growth for growth in growths if is_optimizers(growth.name)]
+        return weights[:_GROWING_WEIGHTS] + moments[:_GROWING_MOMENTS]
+
+    def _display(self) -> Display:
+        steps = count(len(self), "step")
+        title = f"No NaN or infinity in {steps}"
+        facts: list[tuple[str, object]] = [("path", self._path)]
+        facts.append(("steps", f"{len(self):,}, from {min(self)} to {max(self)}"))
+        if self._diverged:
+            step, names = next(iter(self._diverged.items()))
+            title = f"NaN or infinity from step {step}"
+            facts += [("first", names[0]), ("it holds", self[step]._holding(names[0]))]
+            spread = (f"{len(names):,} at {step}" for step, names in self._diverged.items())
+            facts.append(("non-finite tensors", _first_few(list(spread))))
+            before = max((earlier for earlier in self if earlier < step), default=None)
+            facts.append(("last step before", "none" if before is None else before))
+        elif self._masks:
+            title = f"No NaN in {steps}, and no infinity that the first did not have"
+        if self._masks:
+            facts.append(("infinite from the start", listing(self._masks, 3)))
+        if self._damaged:
+            facts.append(("damaged, and left out", listing(self._damaged)))
+        rows = [
+            [
+                growth.name,
+                f"× {growth.factor:.4g}",
+                f"{format_number(growth.from_norm)} → {format_number(growth.to_norm)}",
+                f"{growth.from_step} → {growth.to_step}",
+            ]
+            for growth in self._growing
+        ]
+        header = ["fastest-growing norms", "growth", "norm", "steps"]
+        return Display(title, [*facts, *self[max(self)]._notes()], header, rows)
+
+
+def _first_few(items: list[str]) -> str:
+    return ", ".join(items[:4]) + ", …" * (len(items) > 4)
