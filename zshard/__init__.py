@@ -3,14 +3,12 @@
 Only the names exported here, by `zshard.dcp` and by `zshard.integrations` are public.
 """
 
+# Python refuses to import these two once it is exiting, which may be when zshard is first used.
+import concurrent.futures.process
+import concurrent.futures.thread  # noqa: F401
 import importlib
 from typing import TYPE_CHECKING
 
-from zshard.browse.checkpoint import Checkpoint, open
-from zshard.browse.joining import concatenate, stack
-from zshard.browse.lazy import LazyArray
-from zshard.browse.plan import Plan
-from zshard.browse.verify import VerifyReport
 from zshard.errors import (
     CheckpointExistsError,
     CheckpointNotFoundError,
@@ -23,19 +21,27 @@ from zshard.errors import (
     ZshardError,
     ZshardWarning,
 )
-from zshard.geometry.sharded import Sharded
-from zshard.geometry.sharding import Fused, Sharding
-from zshard.handlers.markers import Merged, PerRank, Trainable
-from zshard.jobs.copy import copy
-from zshard.jobs.delete import delete
-from zshard.jobs.diff import Difference, DiffReport, diff
-from zshard.jobs.export import export
-from zshard.jobs.reshard import reshard
-from zshard.jobs.scatter import scatter
-from zshard.loading.load import load_sharded
-from zshard.runs.manager import CheckpointManager
-from zshard.saving.report import SaveReport
-from zshard.saving.save import save_sharded, save_sharded_async
+
+if TYPE_CHECKING:
+    from zshard.browse.checkpoint import Checkpoint, open
+    from zshard.browse.joining import concatenate, stack
+    from zshard.browse.lazy import LazyArray
+    from zshard.browse.plan import Plan
+    from zshard.browse.verify import VerifyReport
+    from zshard.geometry.sharded import Sharded
+    from zshard.geometry.sharding import Fused, Sharding
+    from zshard.handlers.markers import Merged, PerRank, Trainable
+    from zshard.jobs.average import average
+    from zshard.jobs.copy import copy
+    from zshard.jobs.delete import delete
+    from zshard.jobs.diff import Difference, DiffReport, diff
+    from zshard.jobs.export import export
+    from zshard.jobs.reshard import reshard
+    from zshard.jobs.scatter import scatter
+    from zshard.loading.load import load_sharded
+    from zshard.runs.manager import CheckpointManager
+    from zshard.saving.report import SaveReport
+    from zshard.saving.save import save_sharded, save_sharded_async
 
 __version__ = "0.2.0"
 
@@ -64,6 +70,7 @@ __all__ = [
     "VerifyReport",
     "ZshardError",
     "ZshardWarning",
+    "average",
     "concatenate",
     "copy",
     "delete",
@@ -78,6 +85,31 @@ __all__ = [
     "scatter",
     "stack",
 ]
+
+# NumPy and Dask are slow to import, and `zshard --help` needs neither. So these modules wait until
+# one of their names is first used.
+_MODULES = {
+    "browse.checkpoint": "Checkpoint open",
+    "browse.joining": "concatenate stack",
+    "browse.lazy": "LazyArray",
+    "browse.plan": "Plan",
+    "browse.verify": "VerifyReport",
+    "geometry.sharded": "Sharded",
+    "geometry.sharding": "Fused Sharding",
+    "handlers.markers": "Merged PerRank Trainable",
+    "jobs.average": "average",
+    "jobs.copy": "copy",
+    "jobs.delete": "delete",
+    "jobs.diff": "Difference DiffReport diff",
+    "jobs.export": "export",
+    "jobs.reshard": "reshard",
+    "jobs.scatter": "scatter",
+    "loading.load": "load_sharded",
+    "runs.manager": "CheckpointManager",
+    "saving.report": "SaveReport",
+    "saving.save": "save_sharded save_sharded_async",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 
 def register_zarr_dtypes() -> None:
@@ -94,8 +126,12 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # a checker would take any misspelt name for a module
 
     def __getattr__(name: str) -> object:
-        # zshard.dcp imports torch, so it waits until it is first used.
-        if name != "dcp":
+        if name in _HOMES:
+            # All of them, in one order: threads then take turns, and the first save of a program
+            # that has already loaded has no imports to wait for.
+            modules = {module: importlib.import_module(f"zshard.{module}") for module in _MODULES}
+            return globals().setdefault(name, getattr(modules[_HOMES[name]], name))
+        if name != "dcp":  # which imports torch
             raise AttributeError(f"module 'zshard' has no attribute {name!r}")
         try:
             return importlib.import_module("zshard.dcp")
