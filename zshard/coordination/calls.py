@@ -10,16 +10,17 @@ from zshard.errors import MismatchError, RankTimeoutError, StorageError, ZshardE
 
 
 class Call(NamedTuple):
-    """What a rank was asked to save to.
+    """One rank's call to save, load or vote.
 
-    Ranks may reach one folder through different mounts, so URLs that differ do not always prove
-    that calls do. The commit's ticket later settles what these methods leave open.
+    Ranks may reach one folder through different mounts, so different URLs do not always mean
+    different calls. Where these methods cannot tell, the commit's ticket later shows whether the
+    ranks share a folder.
     """
 
     url: str = ""  # empty if the call's path was invalid
-    name: str = ""  # the URL's last level; empty where another rank may know it by another
-    previous_url: str = ""  # of this rank's last save that succeeded
-    in_lockstep: bool = False  # its caller waits for all ranks, and did so in that save too
+    name: str = ""  # the URL's last level; empty for a mount point, whose name may vary
+    previous_url: str = ""  # the URL of this rank's last save that succeeded
+    in_lockstep: bool = False  # this call and the last one both wait for all ranks
     after_interrupt: bool = False  # this rank's last call was interrupted
     is_load: bool = False  # a load has no URL here, since the ranks compare what they have opened
     is_vote: bool = False  # on which step is due
@@ -47,12 +48,13 @@ class Call(NamedTuple):
         """Whether the two are certain to be different saves."""
         if self.name and other.name and self.name != other.name:
             return True
-        # Ranks that spelled the last path alike mean different steps by run/2/x and run/3/x.
+        # If the ranks gave the same URL last time, they see the same mounts. Then run/2/x and
+        # run/3/x are different steps, though their last levels are equal.
         spell_alike = bool(self.previous_url) and self.previous_url == other.previous_url
         return spell_alike and (_is_later(self.url, other.url) or _is_later(other.url, self.url))
 
     def follows(self, other: Call) -> bool:
-        """Whether this call is for a later step, or else answers an interrupt."""
+        """Whether this call is the newer: it has a later step, or only it follows an interrupt."""
         ours, theirs = (self.url, other.url) if self.name == other.name else (self.name, other.name)
         if _is_later(theirs, ours):
             return False
@@ -66,7 +68,7 @@ def _is_later(first: str, second: str) -> bool:
 
 
 class Abandoned(MismatchError):
-    """Nothing is wrong with the save, but another rank has turned away from it."""
+    """The save stopped because a rank was interrupted, or went on to another save."""
 
 
 class Superseded(Abandoned):
@@ -116,10 +118,11 @@ class Failure(NamedTuple):
         return kind(f"rank {self.rank} failed: {self.message}")
 
     def dooms(self, call: Call) -> bool:
-        """Whether a rank that arrives only now, with this call, should raise it too.
+        """Whether a rank that arrives after this failure, with this call, should raise it too.
 
-        Not after an interrupt: the call may be the save that every rank makes in answer to it.
-        After a time-out, only in lockstep. Otherwise the rank may have been a step ahead already.
+        It should not after an interrupt, since its call may be the save that every rank makes in
+        answer to that interrupt. After a time-out it should only if the ranks were in lockstep.
+        Otherwise it may already be a step ahead.
         """
         if self.superseded_by is not None:
             return call.url == self.call.url

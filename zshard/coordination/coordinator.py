@@ -21,7 +21,10 @@ class Coordinator:
         return len(self.members)
 
     def gather(self, message: M) -> list[M]:
-        """Every rank's message on rank 0, and nothing on the others. Equal ones are one object."""
+        """Rank 0 gets every rank's message, and the others get none.
+
+        Equal messages are given as the same object.
+        """
         return [message]
 
     def broadcast(self, kind: type[M], message: M | None) -> M:
@@ -34,7 +37,7 @@ class Coordinator:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Keep the others waiting through work that has no progress to report."""
+        """Keep the other ranks from timing out during work that reports no progress."""
         yield
 
     def fail(self, error: BaseException) -> bool:

@@ -38,7 +38,7 @@ def agree(coordinator: StoreCoordinator) -> None:
 
 
 def commit(coordinator: StoreCoordinator) -> None:
-    """Like `agree`, but all ranks return or none does: one that has said yes cannot turn back."""
+    """Like `agree`, but it cannot be cancelled half way, so all ranks return or none does."""
     cancellation.check()
     Cancellation(nested=False).context().run(agree, coordinator)
 
@@ -60,7 +60,7 @@ class CoordinatorThread:
         self._error: BaseException | None = None
 
     def run(self, work: Callable[[], T]) -> T:
-        """Do `work`, which may `call`, on this thread. It succeeds on all ranks, or on none."""
+        """Run `work`, which may use `call`, on this thread. It succeeds on all ranks or none."""
         try:
             self._thread.start()
             self.call(lambda _: None)
@@ -68,7 +68,7 @@ class CoordinatorThread:
             self.call(commit)
             self._thread.join()
         except BaseException as error:
-            # Plain assignments come first, since a second interrupt cannot break into them.
+            # The assignments come first, since a second interrupt cannot stop one half way.
             self._callers_error = self._callers_error or error
             self._cancellation.requested = True
             self._wait_for_the_end()
@@ -76,7 +76,7 @@ class CoordinatorThread:
         return result
 
     def call(self, job: Job[T]) -> T:
-        """Run a job on the coordinator's thread. Even after an error, the job has stopped."""
+        """Run a job on the coordinator's thread. If this raises, the job is no longer running."""
         try:
             self._jobs.put(job)
             result = self._results.get()
@@ -91,7 +91,7 @@ class CoordinatorThread:
 
     def _wait_for_the_end(self) -> None:
         self._jobs.put(None)
-        if self._has_started:  # or else it will see the flag before it does anything
+        if self._has_started:  # a thread that starts later sees the cancellation and stops
             self._thread.join()
 
     def _serve(self) -> None:
@@ -116,4 +116,4 @@ class CoordinatorThread:
             with suppress(queue.Empty):
                 if job := self._jobs.get(timeout=_NAP_SECONDS):
                     return job
-            coordinator.heartbeat()  # the caller is at work
+            coordinator.heartbeat()  # the caller is still working, so the others must not time out

@@ -24,7 +24,7 @@ from zshard.storage import cancellation
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MB
 # A TCPStore serves about 84,000 requests a second, so each rank asks less often as ranks grow.
 _POLLS_A_SECOND, _HEARTBEATS_A_SECOND = 16_000, 2_000  # by all ranks together
-_POLLS_PER_LOOK = 8  # a look for failures and progress takes three more requests
+_POLLS_PER_LOOK = 8  # checking for failures and progress costs three more requests
 _HEARTBEAT_SECONDS = 0.25
 _PARTING_SECONDS = 5.0
 _LATECOMER_SECONDS = 60.0  # well under the ten minutes after which NCCL ends a job
@@ -35,7 +35,7 @@ def _keys_of(store: KeyValueStore, turn: Turn) -> KeyValueStore:
 
 
 class StoreCoordinator(Coordinator):
-    """One turn. `Rendezvous` chooses it."""
+    """One rank's coordinator for one turn, which `Rendezvous` chooses."""
 
     def __init__(
         self,
@@ -60,9 +60,10 @@ class StoreCoordinator(Coordinator):
         self._heartbeat_seconds = max(pace, _HEARTBEAT_SECONDS)
 
     def enter(self) -> None:
-        """Take this rank's place in the turn, without waiting. `Superseded` if it has none."""
+        """Join the turn without waiting. Raises `Superseded` if the ranks must meet again."""
         with in_contact():
-            # The epoch first: a rank that fails says why before it ends the epoch.
+            # The epoch is read first, since a rank that fails posts its failure before it ends the
+            # epoch.
             is_over, failure = self._epoch_is_over(), self._failure()
             if failure is not None and self.turn.number and failure.dooms(self.call):
                 self._entered = True
@@ -82,14 +83,18 @@ class StoreCoordinator(Coordinator):
             self._count("arrived")
 
     def _warn_the_next_meeting(self) -> None:
-        """If this rank skipped a save and was not late for it, the others wait there in vain."""
+        """Tell the next meeting not to wait long for this rank.
+
+        This rank is about to raise the time-out of an earlier save. If it had skipped that save,
+        its present call is the one for which the others now wait at the next meeting.
+        """
         end_epoch(self._group, self.turn.epoch)
         meeting = _keys_of(self._group, Turn(current_epoch(self._group), 0))
         meeting.add("heartbeat", 1)
         meeting.set("latecomer", b"1")
 
     def _take_place(self) -> bool:
-        """False if the place was taken before this process was restarted."""
+        """False if this rank has entered the turn before, as a restarted process finds."""
         key = f"arrived/{self.rank}"
         if self._store.add(key, 1) > 1 or self._store.check(["all arrived"]):
             return False
@@ -97,7 +102,7 @@ class StoreCoordinator(Coordinator):
         return True
 
     def have_arrived(self, seconds: float) -> bool:
-        """Wait until every rank has entered, or none has for so long."""
+        """Wait until every rank has entered. False if `seconds` pass with no progress."""
         with in_contact():
             return self._poll("all arrived", min(seconds, self._timeout))
 
@@ -139,7 +144,7 @@ class StoreCoordinator(Coordinator):
             return self._receive(kind, [f"reply {name}"])[0]
 
     def scatter(self, kind: type[M], replies: list[M]) -> M:
-        """This rank's one of rank 0's replies to the last `gather`."""
+        """Rank 0 gives a reply to the last `gather` for each rank, and each gets its own."""
         name = str(self._round)
         with in_contact():
             if self.rank == 0:
@@ -179,7 +184,7 @@ class StoreCoordinator(Coordinator):
     def _wait(self, key: str, absent: Callable[[], list[int]]) -> None:
         if self._poll(key, self._timeout):
             return
-        # Naming the absent takes a request for each rank, so one rank does it and tells the rest.
+        # Finding the absent ranks takes a request for each, so only the first to time out does it.
         is_first = self._store.add("timed out", 1) == 1
         if not is_first and self._poll(key, min(self._timeout, 10 * _PARTING_SECONDS)):
             return
@@ -191,8 +196,8 @@ class StoreCoordinator(Coordinator):
         )
 
     def _poll(self, key: str, seconds: float) -> bool:
-        """Wait for a key. False if no rank has made progress for so long."""
-        # Not the store's own wait, which would hold its connection against other threads.
+        """Wait for a key. False if no rank makes progress for `seconds`."""
+        # It polls, since the store's own wait would block other threads that share its connection.
         longest = 0.002 + self.size / _POLLS_A_SECOND
         delay, heartbeats = max(0.0002, (longest - 0.002) / 2), None
         looked = changed = time.monotonic()
@@ -266,12 +271,13 @@ class StoreCoordinator(Coordinator):
 
     def fail(self, error: BaseException) -> bool:
         with suppress(RuntimeError):
-            if not isinstance(error, Abandoned):  # its cause is in the store already
+            # The cause of an Abandoned is in the store already.
+            if not isinstance(error, Abandoned):
                 self._post(Failure.of(error, self.members[self.rank], self.call))
             end_epoch(self._group, self.turn.epoch)
             if self._entered:
-                # An error is kept for every rank to read. After an interrupt or a change of
-                # save, only the ranks that have arrived are waited for.
+                # After an error, rank 0 waits until every rank has read it. After an interrupt or a
+                # change of save, it waits only for the ranks that have arrived.
                 turned_away = isinstance(error, Abandoned) or not isinstance(error, Exception)
                 ranks = self._store.add("arrived", 0) if turned_away else self.size
                 return self._leave(ranks, min(_PARTING_SECONDS, self._timeout))

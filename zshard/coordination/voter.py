@@ -1,9 +1,9 @@
 """Agreeing on a step to save, among ranks that may be many steps apart.
 
-Each rank has a thread that looks now and then at one counter in the store. A rank with a reason to
-save adds to it, and the threads meet as the ranks of a save do. Each then tells how many steps its
-rank has asked about, and the rank gets no further answer until the result is known. The result is
-the step after the furthest, which no rank can have passed.
+Each rank has a thread that polls one counter in the store. A rank with a reason to save adds to the
+counter, and the threads then meet as the ranks of a save do. Each thread reports how many steps its
+rank has asked about, and that rank's next question waits for the result. The due step is the one
+after the furthest, so no rank can have passed it.
 """
 
 from __future__ import annotations
@@ -42,16 +42,16 @@ class Reason(IntEnum):
 
 class Reasons(Protocol):
     def peek(self) -> Reason:
-        """This rank's reason to save, unless it has been taken."""
+        """This rank's reason to save, or NONE if `take` has already returned it."""
 
     def take(self) -> Reason: ...
 
 
 class _Place(NamedTuple):
-    """How far a rank has come. Steps may leap or go back, so they are counted."""
+    """How far a rank has come. Its questions are counted, since steps may jump or go back."""
 
     asked: int = 0
-    step: int = -1  # the last of them
+    step: int = -1  # the last step that it asked about
 
 
 class _Vote(NamedTuple):
@@ -62,16 +62,16 @@ class _Vote(NamedTuple):
 class _Result(NamedTuple):
     furthest: _Place
     reason: int
-    requests: int  # the counter's value, which this vote has settled
+    requests: int  # the counter's value; this vote answers all requests up to it
 
 
 def _requests_in(store: KeyValueStore) -> int:
-    """Not by adding 0, which a FileStore would append to its file at every look."""
+    """The counter's value. Adding 0 would also read it, but would grow a FileStore's file."""
     return int(store.compare_set(_REQUESTS, "", "0"))
 
 
 class Voter:
-    """One rank's part. Its thread runs until `stop`, or until the process group is not current."""
+    """One rank's side of the votes. Its thread runs until `stop`, or until the group ends."""
 
     def __init__(
         self,
@@ -84,11 +84,12 @@ class Voter:
         self._connect, self._is_current, self._reasons = connect, is_current, reasons
         self._rendezvous = Rendezvous(members, rank)
         self._look_seconds = len(members) / _LOOKS_A_SECOND
-        self._lock = threading.RLock()  # orders a change of place and the start of a vote
+        # The lock makes a vote start either before a change of place, or after it.
+        self._lock = threading.RLock()
         self._place = self._previous = _Place()
         self._is_voting = False
-        self._taken = Reason.NONE  # and not yet settled
-        self._settled = 0  # a restarted job finds more requests, and holds one vote for nothing
+        self._taken = Reason.NONE  # a reason that was taken, and that no vote has answered yet
+        self._settled = 0  # a restarted job finds old requests, and holds one needless vote
         self._patience: float | None = None
         self._results: dict[int, _Result] = {}  # by how many steps come before the due one
         self._error: Exception | None = None
@@ -106,7 +107,7 @@ class Voter:
         with self._lock:
             if step != self._place.step:
                 self._previous, self._place = self._place, _Place(self._place.asked + 1, step)
-        while self._is_voting:  # it began just now, perhaps with the previous place
+        while self._is_voting:  # a vote began just now, and may have used the previous place
             time.sleep(0.0005)
         if self._error is not None:
             raise self._error
@@ -132,7 +133,10 @@ class Voter:
         return Reason.SIGNAL in (self._reasons.peek(), self._taken)
 
     def _expects_a_vote(self) -> bool:
-        """A short wait after a signal can spare a whole step. No answer depends on it."""
+        """Whether to wait briefly for the vote on a signal, which can make the save a step earlier.
+
+        The ranks' answers agree whether or not this rank waits.
+        """
         if self._error is not None or not self._has_a_signal():
             return False
         patience = self._patience = self._patience or time.monotonic() + 1 + 2 * self._look_seconds
@@ -153,9 +157,10 @@ class Voter:
             atexit.unregister(self._finish)
 
     def _outlast_the_store(self) -> None:
-        """Its host may just have taken the last step first, and then no other is going to be due.
+        """Put off reporting a lost store until the time-out, or until a signal arrives.
 
-        If it has died, no rank can save, whatever it is told.
+        The rank that hosts the store may simply have finished training first, and then no more
+        steps will be due. If it has died, no rank can save anyway.
         """
         self._is_voting = False
         deadline = time.monotonic() + TIMEOUT_SECONDS
@@ -186,7 +191,7 @@ class Voter:
         try:
             if not self._is_current():
                 raise cancellation.Cancelled
-            # A rank that has voted cannot turn back, or only some might learn the result.
+            # A vote cannot be cancelled half way, or only some ranks might learn the result.
             Cancellation(nested=False).context().run(self._vote, coordinator, store)
         except BaseException as error:
             coordinator.fail(error)
@@ -199,7 +204,7 @@ class Voter:
         self._taken = max(self._taken, self._reasons.take())
         result = None
         if votes := coordinator.gather(_Vote(place, self._taken)):
-            with in_contact():  # all are here, so none is adding to it
+            with in_contact():  # every rank is in this vote, so none is adding to the counter
                 requests = _requests_in(store)
             result = _Result(max(v.place for v in votes), max(v.reason for v in votes), requests)
         result = coordinator.broadcast(_Result, result)

@@ -142,7 +142,7 @@ class _Checks:
 
 
 def _typed(fqn: str, value: object, target: object) -> object:
-    """The value with its target's enums. DCP leaves only those that are numbers or strings."""
+    """The value with its target's enums. DCP shows only targets that are numbers or strings."""
     finish = retype(target, value, (fqn,), checks := _Checks())
     if checks.problems.misfits:
         raise MismatchError(checks.problems.misfits[0])

@@ -37,9 +37,9 @@ from zshard.tree import trees
 from zshard.tree.selection import Selection
 from zshard.tree.structs import is_struct
 
-# Rank 0's saves that have begun and not committed, by path. DCP never tells a writer that its
-# save failed, and the retry usually has a new writer. So the process keeps these, and the next
-# save to a path aborts the last, whose lock or lease would otherwise live as long as the process.
+# Rank 0's saves that have begun and not committed, by path. DCP never tells a writer that its save
+# failed, and the retry usually has a new writer. So the next save to a path aborts the last one
+# here. Otherwise its lock or lease would last as long as the process.
 _unfinished: dict[str, Output] = {}
 
 
@@ -112,7 +112,7 @@ class Writer(Located, StorageWriter):
             attrs=self._attrs,
             text_keys=True,
         )
-        # DCP lists every rank's every box, which is too much to keep between saves.
+        # DCP lists every box of every rank, which is too much to cache between saves.
         assignments = GlobalPlanner(_merge(plans), len(plans), reuse=False).plan(manifest)
         if failed := _unfinished.pop(self._store.url, None):
             failed.abort()

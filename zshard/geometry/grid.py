@@ -14,7 +14,7 @@ import numpy as np
 from zshard.errors import ShardingError
 from zshard.geometry.box import Box, Shape
 
-# Shards that do not line up multiply chunks. Past both bounds, that is a mistake.
+# Shards whose edges do not line up need many chunks. A grid over both bounds is refused.
 _FEW_CHUNKS = 65_536
 _CHUNKS_PER_SHARD = 16
 

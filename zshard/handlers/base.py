@@ -44,15 +44,16 @@ class Handler(ABC, Generic[T]):
     ) -> Finish:
         """Plan the reads and report the problems, but change nothing until the `Finish` is called.
 
-        With `loose`, the stored structure wins, and the target only offers memory to fill.
+        With `loose`, the result has the stored structure, and the target only offers memory to
+        fill.
         """
 
     def loads_in_place(self, value: T) -> bool:
-        """Whether a load changes the value, and does not only replace it."""
+        """Whether a load changes the value in place. Otherwise it replaces the value."""
         return True
 
     def is_learned(self, value: T) -> bool:
-        """Whether training made it, so that another rank's value must not stand in for it."""
+        """Whether it is a result of training, so that no other rank's value may replace it."""
         return False
 
     def is_sharded(self, value: T) -> bool:
@@ -60,7 +61,7 @@ class Handler(ABC, Generic[T]):
         return False
 
     def is_required(self, value: T) -> bool:
-        """Whether a load must report that it is not stored, and may not drop it from the state."""
+        """Whether it is an error for it not to be stored. Otherwise a load may drop it."""
         return self.loads_in_place(value)
 
     def has_members(self, value: T) -> bool:
@@ -90,7 +91,7 @@ class TensorHandler(Handler[T]):
         raise NotImplementedError
 
     def finish(self, tensors: list[T]) -> None:
-        """Called with the tensors that a load wrote to, after its reads, even if those failed."""
+        """Called after a load's reads, even if they failed, with the tensors that it wrote to."""
 
     def local_shards(self, name: str, tensor: T) -> LocalShards:
         """`describe`, with the tensor's name in any refusal."""

@@ -23,7 +23,7 @@ _CONTAINERS = trees.DICTS | trees.SEQUENCES
 
 class ContainerHandler(Handler[Container]):
     def accepts(self, value: object) -> bool:
-        return type(value) in _CONTAINERS  # a subclass may have more than its members
+        return type(value) in _CONTAINERS  # a subclass may have state besides its members
 
     def expand(self, value: Container, path: Path, context: SaveContext) -> object:
         if is_dict(value) and any(isinstance(key, Enum) for key in value):
@@ -65,14 +65,17 @@ class ContainerHandler(Handler[Container]):
         return replace(target, stored, path, context)
 
     def loads_in_place(self, value: Container) -> bool:
-        return False  # whether it is depends on its members
+        return False  # callers look at its members instead
 
     def has_members(self, value: Container) -> bool:
         return bool(trees.children(value))
 
 
 def _is_target(leaf: object) -> bool:
-    """A struct of plain values is data, and so does not narrow a load to the keys of its dict."""
+    """Whether a leaf is filled in place, and so narrows a load to the keys of its dict.
+
+    A struct of plain values counts as data, and does not.
+    """
     if not structs.is_struct(leaf):
         return table.is_loaded_in_place(leaf)
     inside = (each for _, each in structs.leaves_inside(leaf) if not structs.is_struct(each))
@@ -80,9 +83,10 @@ def _is_target(leaf: object) -> bool:
 
 
 def _is_keyed_by_rank(target: Container, stored: object, context: LoadContext) -> bool:
-    """Whether an object's dict, at another world size, differs only in a key such as `dp_3`.
+    """Whether an object's dict differs from the stored one only in a rank's key, such as `dp_3`.
 
-    A save merges the ranks' dicts if they hold tensors, so only the names can show this.
+    This applies at another world size. A save merges the ranks' dicts if they hold tensors, so only
+    the keys show that each rank had its own.
     """
     is_resized = context.saved_rank is None and context.saved_world_size > 1
     if not (is_resized and context.inside_object and is_dict(target) and is_dict(stored)):

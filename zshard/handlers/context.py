@@ -29,7 +29,7 @@ class StateIndex:
 
     def __init__(self, state: object, stored: object = None) -> None:
         self.stored = stored  # in a load, the whole stored tree
-        self.undo = ExitStack()  # takes back what binding had to change, if the state is refused
+        self.undo = ExitStack()  # undoes what binding had to change, if the load is refused
         self._trees: list[tuple[Path, object]] = [((), state)]
         self._adapters: dict[Hashable, tuple[object, object]] = {}
 
@@ -90,13 +90,13 @@ class PendingReads(Protocol):
         """What is still to be filled."""
 
     def run_early(self) -> list[str]:
-        """Run what is planned so far, and forget it. With conflicts, return those instead."""
+        """Run and forget the reads planned so far. If tied targets conflict, only report that."""
 
     def branch(self) -> PendingReads:
-        """Reads that run apart from these, but whose tied targets must agree with them."""
+        """New reads that run separately. Their tied targets are still checked against these."""
 
     def note_filled(self, name: str, array: Array, target: object) -> list[str]:
-        """Say that other code gives a parameter the array's values. Returns its conflicts."""
+        """Note that a hook fills a parameter from the array. Returns conflicts with tied names."""
 
 
 class LoadContext(Protocol):
@@ -119,7 +119,7 @@ class LoadContext(Protocol):
         """Have the target's own handler bind it. `stored` may be ABSENT or RankValues."""
 
     def for_this_rank(self, stored: RankValues, path: Path, *, learned: bool = False) -> object:
-        """This rank's value, or else the other ranks', which is an error if it is `learned`."""
+        """This rank's value, or else another rank's, which is a misfit if it is `learned`."""
 
     def take(self, stored: object, path: Path) -> object:
         """A stored subtree that a target takes whole, with this rank's per-rank values."""
@@ -131,10 +131,12 @@ class LoadContext(Protocol):
         """Report that the target needs `wanted`, such as "a dict", and something else is stored."""
 
     def before_reads(self, step: Callable[[], None], *, doubtful: bool) -> None:
-        """Run a step that may change the state, and add reads and problems, once all else fits.
+        """Run a step before the reads, once all else fits.
 
-        Steps keep the state's order. One that follows an object is skipped, and so left to its
-        `Finish`, unless it or a later one is `doubtful`, which means likely to find a problem.
+        The step may change the state, and add reads and problems. Steps run in the state's order,
+        and an object is restored only after the reads. So a step that follows an object is skipped
+        here, and left to its `Finish`. It still runs here if it, or a later step, is `doubtful`:
+        likely to find a problem.
         """
 
     def watch_meta_tensors(self, names: Callable[[], Iterable[str]]) -> None:

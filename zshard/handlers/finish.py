@@ -10,7 +10,7 @@ Finish = Callable[[], object]
 
 @dataclass(slots=True)
 class Constant:
-    """A `Finish` that changes nothing. It is one object for each tensor; a closure is three."""
+    """A `Finish` that only returns a value. A closure would be three objects for each tensor."""
 
     value: object
 

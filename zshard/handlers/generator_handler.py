@@ -39,7 +39,8 @@ class GeneratorHandler(Handler[T]):
 
 class _PythonGeneratorHandler(GeneratorHandler[random.Random]):
     def accepts(self, value: object) -> bool:
-        return type(value) is random.Random  # a subclass may have more state, or none
+        # A subclass may have more state, or none, like SystemRandom.
+        return type(value) is random.Random
 
 
 # For any generator that has methods of these names.

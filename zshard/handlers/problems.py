@@ -39,7 +39,8 @@ _WARNINGS = {
 class Problems:
     missing: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
-    misfits: list[str] = field(default_factory=list)  # whole sentences, where the others are names
+    # `misfits` holds sentences, and the other lists hold names.
+    misfits: list[str] = field(default_factory=list)
     selected_in_vain: bool = False  # nothing that select= chose has a target
     ran_hooks: bool = False  # a module's own loading code has run, and may have changed it
     # The rest are only warned of.

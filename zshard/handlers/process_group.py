@@ -35,7 +35,7 @@ def store_of(members: tuple[int, ...], prefix: str) -> KeyValueStore:
 
 
 def connection_to(members: tuple[int, ...], prefix: str) -> KeyValueStore:
-    """Like `store_of`, but it still answers while another thread waits for a key of torch's."""
+    """Like `store_of`, but on its own connection, which another thread's wait cannot block."""
     store = store_of(members, prefix)
     with suppress(AttributeError, RuntimeError):  # older versions of torch, and custom stores
         return cast(KeyValueStore, store.clone())  # type: ignore[attr-defined]
@@ -46,7 +46,8 @@ class World:
     """Stands for the default process group, from its start until it is destroyed."""
 
     def __init__(self) -> None:
-        self.serials = itertools.count()  # for things that all its ranks make in one order
+        # For numbering the objects that all ranks make in the same order.
+        self.serials = itertools.count()
 
     def is_current(self) -> bool:
         return current_world() is self

@@ -41,7 +41,7 @@ _sizes: ContextVar[list[int]] = ContextVar("zshard_sizes_read")
 
 @contextmanager
 def counting_reads() -> Iterator[list[int]]:
-    """The bytes of each `Reads.run` inside it. Hooks and handlers make runs of their own."""
+    """Collect the size of each `Reads.run` in the block, including those by hooks and handlers."""
     sizes: list[int] = []
     token = _sizes.set(sizes)
     try:
@@ -95,7 +95,7 @@ class Reads:
         self._read_early: set[str] = set()  # the names of stored arrays
 
     def branch(self) -> Reads:
-        """Reads that run apart from these, but whose tied targets must agree with them."""
+        """New reads that run separately. Their tied targets are still checked against these."""
         other = Reads()
         other.device, other._filled = self.device, self._filled
         return other
@@ -131,7 +131,7 @@ class Reads:
         return [fill.target for fill in self._fills.values()]
 
     def note_filled(self, name: str, array: Array, target: object) -> list[str]:
-        """Say that other code gives a parameter the array's values. Returns its conflicts."""
+        """Note that a hook fills a parameter from the array. Returns conflicts with tied names."""
         fill = _Fill(name, array, target, table.local_shards(name, target))
         conflicts = self._conflicts([fill])
         self._filled[fill.shards.memory] = fill
@@ -159,12 +159,12 @@ class Reads:
         )
         out: object = handler.allocate(array.shape, dtype, self.device)
         self.note_new(shards := handler.local_shards(array.name, out))
-        shards.dtype = dtype  # NumPy holds a type that it lacks as integers; do not cast to those
+        shards.dtype = dtype  # NumPy shows a torch-only type as integers, but that is no cast
         self.fill(array.name, array, out, shards)
         return out
 
     def conflicts(self) -> list[str]:
-        """A sentence for each two tied targets whose stored tensors differ in this rank's part."""
+        """A sentence for each pair of tied targets whose stored values differ on this rank."""
         return self._conflicts(self._fills.values())
 
     def _conflicts(self, fills: Collection[_Fill]) -> list[str]:
@@ -207,7 +207,7 @@ class Reads:
         return [Request(fill.array, p.box, p.buffer, p.start, dtype) for p in pieces]
 
     def run_early(self) -> list[str]:
-        """Run what is planned so far, and forget it. With conflicts, return those instead."""
+        """Run and forget the reads planned so far. If tied targets conflict, only report that."""
         if conflicts := self.conflicts():
             return conflicts
         self.run()

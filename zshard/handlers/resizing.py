@@ -21,10 +21,14 @@ class Resizing:
         return self.is_on and self._selection.covers(name)
 
     def takes(self, name: str, stored: Array, shards: LocalShards) -> bool:
-        """Whether to load the common corner. Any tied name may allow it, so `misfits` decides."""
+        """Whether to load the common corner.
+
+        `misfits` later checks that resize= names the tensor, since any of its tied names will do.
+        """
         if not self.is_on or len(stored.shape) != len(shards.shape):
             return False
-        if stored.dtype.family == "opaque":  # a corner of packed or scaled bits may mean nothing
+        # Part of a packed or quantized tensor may be meaningless.
+        if stored.dtype.family == "opaque":
             return False
         self._taken.append((name, stored, shards))
         return True

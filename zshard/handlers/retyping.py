@@ -76,12 +76,15 @@ def hints_of(kind: type) -> dict[str, object]:
 
 
 def typical(members: Collection[object]) -> object:
-    """One of a container's members, to stand for those that it lacks, if all have one type."""
+    """A member to serve as an example for new ones, if all the members have the same type."""
     return next(iter(members)) if len(set(map(type, members))) == 1 else None
 
 
 def stands_for(example: object, key: object, value: object) -> bool:
-    """Whether a typical member gives its type to a new key. Settings by name need not be alike."""
+    """Whether the value under a new key should get the example's type.
+
+    Under a text key it must have the example's fields, since named settings need not be alike.
+    """
     if type(key) is not str:
         return True
     if not (structs.is_struct(example) and is_dict(value)):
@@ -90,7 +93,7 @@ def stands_for(example: object, key: object, value: object) -> bool:
 
 
 def with_keys_like(target: Iterable[object], stored: Dict) -> Dict:
-    """A stored dict, with enums for the keys that stand for the target's."""
+    """A stored dict, with its keys turned back into enums where the target's keys are enums."""
     kinds = dict.fromkeys(type(key) for key in target if isinstance(key, Enum))
     if not kinds:
         return stored
@@ -105,7 +108,7 @@ def with_keys_like(target: Iterable[object], stored: Dict) -> Dict:
 
 
 def _member(kind: type[Enum], value: object) -> Enum | None:
-    """The member that is stored as the value. A class's own look-up may fall back on another."""
+    """The enum member that is stored as this value. The class's own look-up may give a default."""
     with suppress(UnsupportedValueError, ValueError, TypeError):
         wanted = values.encode(value)
         for member in kind.__members__.values():
@@ -126,7 +129,7 @@ def _is_stored_as(member: Enum, encoded: object) -> bool:
 def check_fields(
     kind: type, own: Collection[str], stored: Dict, path: Path, context: Checks
 ) -> list[str]:
-    """The stored names that a struct gains. Those that it cannot have are reported."""
+    """The stored fields that the struct lacks and may be given. Any others are reported."""
     declared, gained = structs.declared_names(kind), []
     for name in (name for name in stored if name not in own):
         if isinstance(name, str) and (declared is None or name in declared):
@@ -150,9 +153,9 @@ def retype(
     *,
     is_example: bool = False,
 ) -> Finish:
-    """A loaded value with the types in `like`, or else those of `hint`. Neither is changed.
+    """Give a loaded value the types in `like`, or else those in `hint`. Neither is changed.
 
-    With `is_example`, `like` is not the value's own target, and lends it nothing but types.
+    With `is_example`, `like` is not the value's own target, and only its types are used.
     """
     if not (has_types(like) or names_types(hint)):
         return Constant(value)
@@ -276,7 +279,7 @@ def _init_names(kind: type) -> list[str]:
 
 
 def _construct(struct: object, fields: dict[str, object]) -> None:
-    """Its constructor supplies defaults and derived attributes, but may not alter a field."""
+    """Run the constructor for its defaults and derived attributes, then set the fields again."""
     arguments = {name: fields[name] for name in _init_names(type(struct)) if name in fields}
     with suppress(TypeError, ValueError):  # it takes other arguments than its fields
         type(struct).__init__(struct, **arguments)

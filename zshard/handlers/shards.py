@@ -39,7 +39,7 @@ def place(shard: Shard, buffer: Buffer) -> list[BufferPiece]:
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """The global ranks of a mesh, row-major. A mesh has just one, so it hashes by identity."""
+    """The global ranks of a mesh, row-major. Instances are cached, and compare by identity."""
 
     ranks: Shape
 

@@ -11,7 +11,7 @@ from zshard.tree.trees import Path
 
 
 class StructHandler(Handler[object]):
-    """A load sets its fields. A frozen one is replaced by a copy, whose tensors are the same."""
+    """A load sets a struct's fields. A frozen one is replaced by a copy with the same tensors."""
 
     def accepts(self, value: object) -> bool:
         return structs.is_struct(value)
@@ -48,7 +48,7 @@ class StructHandler(Handler[object]):
                 bound[name] = context.bind(field, saved, below, loose=loose)
         # An object's load_state_dict may compare what it is given with what it has.
         is_replaced = structs.is_frozen(target) or context.inside_object
-        # One struct under two names cannot take two values.
+        # A struct that has two names, with different stored values, is copied for the second.
         first = context.index.adapter(_stored_fields, target)
         first.update(stored | first)
         is_taken = not all(_are_alike(first[name], each) for name, each in stored.items())
@@ -75,7 +75,7 @@ class StructHandler(Handler[object]):
 
 
 def _stored_fields(_: object) -> dict[object, object]:
-    """What one load first bound to each field of a struct."""
+    """Makes the dict in which a load notes the first stored value of each field of a struct."""
     return {}
 
 
@@ -87,7 +87,7 @@ def _are_alike(first: object, second: object) -> bool:
 
 
 def _goes_by_hint(field: object, saved: object, hint: object) -> bool:
-    """Whether only its annotation may tell a field's types, as when it is None or empty."""
+    """Whether a field's types must come from its annotation, as when it is None or empty."""
     is_whole = saved is not ABSENT and type(saved) is not trees.Group
     if not (is_whole and retyping.names_types(hint)) or retyping.is_typed(field):
         return False

@@ -33,7 +33,7 @@ _PLAIN = PlainValueHandler()
 
 
 def register(handler: Handler[Any], *types: type | TypeName) -> None:
-    """Use a handler for these types and their subclasses. It is asked before a type's others."""
+    """Use a handler for these types and their subclasses. Later handlers are asked first."""
     _handlers.update({kind: (handler, *_handlers.get(kind, ())) for kind in types})
     if isinstance(handler, TensorHandler) and handler.allocates is not None:
         _allocators[handler.allocates] = handler
@@ -84,8 +84,8 @@ def is_required(value: object) -> bool:
     return handler_for(value).is_required(value)
 
 
-# dask.utils.Dispatch would not do. It keeps its answers among its registrations, so once it has
-# seen a plain mixin, it gives that mixin's handler to a module that inherits from it.
+# dask.utils.Dispatch would not do. It caches its answers as if they were registrations. Once it has
+# seen a plain mixin, it gives that mixin's handler to a module that inherits from the mixin.
 @lru_cache(maxsize=1024)
 def _candidates(kind: type) -> tuple[Handler[Any], ...]:
     for base in kind.__mro__:

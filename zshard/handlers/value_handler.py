@@ -23,5 +23,6 @@ class PlainValueHandler(Handler[object]):
 
 def replace(target: object, stored: object, path: Path, context: LoadContext) -> Finish:
     """Give the stored value in place of a plain target."""
-    values.encode(target, path)  # refuses an unknown object, whose tensors would go unloaded
+    # This raises for an unknown object, whose tensors would not be loaded.
+    values.encode(target, path)
     return retype(target, context.fresh(stored, path), path, context)

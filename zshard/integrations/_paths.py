@@ -37,8 +37,10 @@ def remove(path: str) -> None:
         store = locate(path)
         try:
             store.commits.recover(CHECKPOINT)
-            if is_committed(path):  # or else a crashed save's lease would be waited for
-                delete_checkpoint(store)  # first, so that a crash leaves no half that opens
+            # Deleting an uncommitted checkpoint would wait for a crashed save's lease.
+            if is_committed(path):
+                # This goes first, so that a crash leaves no partial checkpoint that opens.
+                delete_checkpoint(store)
         except (CheckpointExistsError, UnsupportedValueError):
             store.delete([keys.METADATA])  # zshard cannot tell which files are its own
         if not isinstance(store, LocalStore):
@@ -51,13 +53,13 @@ def remove(path: str) -> None:
 
 
 def hidden_beside(path: str) -> str:
-    """A name in the same folder in which no framework's search can find a step."""
+    """A name in the same folder, which no framework will mistake for a step."""
     folder, name = os.path.split(os.path.abspath(path))
     return os.path.join(folder, f".zshard-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}")
 
 
 def can_hide(path: str) -> bool:
-    """Whether a hidden checkpoint could be renamed to it. In a bucket, even mounted, it cannot."""
+    """Whether a hidden checkpoint can be renamed to this path. Not in a bucket, even mounted."""
     if "://" in path:
         return False
     hidden = hidden_beside(path)
@@ -68,7 +70,7 @@ def can_hide(path: str) -> bool:
 
 
 def move_into_place(hidden: str, path: str) -> str:
-    """Give a hidden checkpoint its name. Returns where the thing that had that name has gone."""
+    """Rename a hidden checkpoint to `path`. Returns where anything that was there is now."""
     path, old = os.path.abspath(path), hidden
     with failing_as("commit", path):
         if not os.path.lexists(path):

@@ -18,7 +18,8 @@ from zshard.storage.locate import locate
 
 class Saves:
     def __init__(self) -> None:
-        # Done once the last save has committed, on the rank that commits. A failure leaves it open.
+        # Completes once the last save has committed, on the rank that commits. If the save fails,
+        # it never does.
         self._commit: Future[None] | None = None
 
     def __reduce__(self) -> tuple[type[Saves], tuple[()]]:
@@ -55,7 +56,7 @@ class Saves:
         return None
 
     def after_commit(self, clean_up: Callable[[], None]) -> None:
-        """Run it once the last save has committed, which may be now. If that fails, never.
+        """Run `clean_up` once the last save has committed, which may be now. Never if that fails.
 
         After a collective save, it runs only on the first rank.
         """

@@ -31,7 +31,8 @@ class Steps:
     def is_whole(self, step: int) -> bool:
         if _paths.is_committed(self.path(step)):
             return True
-        # A save in place may have got as far as the file that marks the framework's as finished.
+        # An unfinished zshard save may already have written the file that marks the framework's own
+        # checkpoints as finished.
         return self._is_finished(locate(self.path(step))) and not self._is_begun_by_zshard(step)
 
     def _is_begun_by_zshard(self, step: int) -> bool:
@@ -41,13 +42,17 @@ class Steps:
         """Clear a half-written step. True if a whole one is there, for a hidden save to replace."""
         if self.is_whole(step):
             return os.path.lexists(self.path(step))
-        # What zshard left is for the save to take over, once it knows that the writer is dead.
+        # zshard's own leftovers stay. The save takes them over once it knows that their writer is
+        # dead.
         if process_place(None)[1] == 0 and not self._is_begun_by_zshard(step):
             _paths.remove(self.path(step))
         return False
 
     def keep_last(self, count: int, order: list[int], protected: set[int]) -> None:
-        """Of these steps, oldest first, keep the protected and the newest whole: `count` in all."""
+        """Keep `count` steps: the protected ones, then the newest whole ones. Delete older steps.
+
+        `order` has the steps, oldest first.
+        """
         others = [step for step in order if step not in protected]
         room = count - len(protected.intersection(order))
         while others and room > 0:

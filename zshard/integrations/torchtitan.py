@@ -81,7 +81,7 @@ class CheckpointManager(checkpointer.CheckpointManager):
             return False
         self._saves.wait()
         if last_step and self.last_save_model_only:
-            # No run can resume from it, so it takes no other step's place.
+            # A run cannot resume from weights alone, so no older step is deleted for this one.
             self._save_last_step(curr_step)
             return True
         states = self._flattened_model_states_sd()
@@ -142,7 +142,7 @@ class CheckpointManager(checkpointer.CheckpointManager):
         positions = {f"{DATALOADER}/{key}" for key in state.get(DATALOADER) or ()}
 
         def is_wanted(name: str) -> bool:
-            """Other ranks' places in the data are not."""
+            """False for other ranks' positions in the data."""
             head = "/".join(name.split("/")[:2])
             return head in positions or not head.startswith(f"{DATALOADER}/dp_rank_")
 
@@ -156,7 +156,10 @@ class CheckpointManager(checkpointer.CheckpointManager):
 
 
 def _expanded(states: dict[str, Any]) -> dict[str, Any]:
-    """Groups are merged key by key, so any rank finds its stage's and its data rank's values."""
+    """Each object's state dict as a `Group`.
+
+    A save merges groups key by key, so any rank finds the values of its stage and its data rank.
+    """
     return {k: Group(v.state_dict()) if is_stateful(v) else v for k, v in states.items()}
 
 

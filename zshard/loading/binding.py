@@ -25,7 +25,7 @@ from zshard.tree.trees import Group, Path, name_of
 
 
 class Binder:
-    """The handlers' `LoadContext`, which says what each attribute and method is for."""
+    """Implements `LoadContext`, where its attributes and methods are documented."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Binder:
             stored = self.for_this_rank(stored, path, learned=handler.is_learned(target))
         if not handler.is_composite:
             return handler.bind(target, stored, path, self, loose)
-        with self.resizing.off():  # a corner of its codes and scales is not a corner of its values
+        with self.resizing.off():  # cutting its codes and scales would not cut its values alike
             return handler.bind(target, stored, path, self, loose)
 
     def _bind_absent(self, target: object, path: Path) -> Finish:
@@ -138,7 +138,7 @@ class Binder:
 
     def fresh(self, stored: object, path: Path) -> object:
         taken = self.take(stored, path)
-        if self.inside_object:  # it would take the dict of inner tensors for the tensor itself
+        if self.inside_object:  # the object would mistake the dict of inner tensors for the tensor
             self.problems.misfits += (
                 f"{name_of(below)!r} is stored as a tensor subclass, and the object's state_dict "
                 "has none there to load it into. If it is an optimizer, have it take a step first"

@@ -138,7 +138,7 @@ def load_among(peers: Peers, path: Source, state: object, given: Keywords) -> ob
             rules.apply(roles),
         )
         warn_of_borrowing(borrowed)
-        # As many agreements as below, since other ranks may have a state.
+        # Other ranks may have a state, so this path must agree as often as the one below.
         peers.agree()
         peers.agree()
         reads.run(progress, read)

@@ -70,7 +70,7 @@ class Peers:
             raise MismatchError(f"{difference}; give every rank the same step= and fallback=")
 
     def differ(self, words: str) -> str:
-        """A sentence on the first rank whose words are not rank 0's, or nothing."""
+        """A sentence about the first rank whose `words` differ from rank 0's, or else ""."""
         return ""
 
     def from_first_rank(self, kind: type[M], decide: Callable[[], M]) -> M:
@@ -180,7 +180,7 @@ class _Group(Peers):
         from zshard.handlers.torch.links import link_for
 
         arrays = [leaf for _, leaf in trees.leaves(contents.tree) if isinstance(leaf, Array)]
-        # Binding makes views of its own, such as stacked experts. They go in rank 0's order.
+        # Binding may make views, such as stacked experts. All ranks number those in rank 0's order.
         stored = set(arrays)
         wanted = (request.array for request in requests if request.array not in stored)
         made = {array.identity: array for array in wanted if isinstance(array, View)}
@@ -195,7 +195,7 @@ def _first(own: M, coordinator: StoreCoordinator) -> M:
 
 
 def _compare(own: _Choice, coordinator: StoreCoordinator) -> str:
-    """A sentence on the first rank that differs from rank 0, or nothing."""
+    """A sentence about the first rank that differs from rank 0, or else ""."""
     choices, members, difference = coordinator.gather(own), coordinator.members, ""
     for member, other in zip(members, choices, strict=False):
         if other.identity != own.identity:
@@ -215,7 +215,7 @@ def _identity(contents: Contents) -> str:
 
 
 def _mark(leaf: object) -> object:
-    """Something of a leaf that is the same in every process."""
+    """A summary of a leaf that is the same in every process."""
     if isinstance(leaf, Array):
         return leaf.identity
     if isinstance(leaf, list | tuple):
@@ -238,9 +238,10 @@ def _read(schedule: Schedule, link: Link, advance: Advance, coordinator: StoreCo
         relay = Relay(schedule.batches, link, report, check)
         commit(coordinator)
         if not relay.run():
-            agree(coordinator)  # raises the cause, since the rank that failed does not come
+            agree(coordinator)  # this raises the cause, since the rank that failed never agrees
             raise AssertionError("a rank stopped the load, and gave no cause")
-    # These come last, since a rank that waits in a transfer hears of nobody's progress.
+    # Unshared reads come last. A rank that waits in a transfer hears no heartbeats, and would time
+    # out while another did these.
     planner.read(schedule.alone, report)
 
 

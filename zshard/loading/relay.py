@@ -43,13 +43,13 @@ _HEADER = struct.Struct("<II")  # flags, and a checksum of the message and its p
 class _Flags(enum.IntFlag):
     NONE = 0
     STOP = 1  # a rank had failed before this batch
-    # A message was lost or damaged. Then the flags may not reach everyone, and the only end that
-    # all ranks are sure of is the last batch. They go on to it, but read and unpack nothing.
+    # A message was lost or damaged, so the flags may not reach every rank. The ranks cannot agree
+    # where to stop, so all go on to the last batch, but read and unpack nothing.
     BROKEN = 2
 
 
 class Relay:
-    """Making one allocates all that it needs. `check` raises if the load should stop."""
+    """The constructor allocates all the buffers. `check` raises if the load should stop."""
 
     def __init__(
         self, batches: Sequence[Batch], link: Link, advance: Advance, check: Callable[[], None]

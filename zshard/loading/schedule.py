@@ -31,7 +31,7 @@ class Parcel(NamedTuple):
     box: Box
     size: int  # in a buffer
     distance: int  # how many places before this rank its reader is, around the cohort
-    requests: list[Request]  # this rank's, each of which wants all of it
+    requests: list[Request]  # this rank's requests, each of which covers the whole window
 
 
 class Batch(NamedTuple):
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     number: int  # within the cohort
     cohort: int
     ranks: list[int]
-    place: int  # this rank's, among those
+    place: int  # this rank's index in `ranks`
     parcels: list[Parcel]
 
     def size_within(self, distance: int) -> int:
@@ -48,7 +48,7 @@ class Batch(NamedTuple):
 
 
 class Schedule:
-    """Only `arrays` are shared. All ranks have them in one order, with None for any they lack."""
+    """Only `arrays` are shared. All ranks list them in one order, with None for any they lack."""
 
     def __init__(self, arrays: Sequence[Array | None], requests: Iterable[Request]) -> None:
         self.alone: list[Request] = []
@@ -102,7 +102,8 @@ class Schedule:
                     batches.append([])
                     room = BATCH_BYTES
                 room -= size
-                # Each cohort starts at another rank, so that small ones do not all burden one.
+                # Each cohort starts with a different reader, so that the small cohorts' reads do
+                # not all fall on one rank.
                 distance = (place - reader - cohort.number) % count
                 batches[-1].append(Parcel(array, box, size, distance, cells[number, cell]))
         for number, parcels in enumerate(batches):
@@ -117,7 +118,7 @@ def _far_apart(count: int) -> list[int]:
 
 
 def narrowed(request: Request, box: Box) -> Request:
-    """The request for a box that lies within another's."""
+    """The same request, for a smaller box inside its own."""
     start = box.relative_to(request.box.offset).shift(request.start).offset
     return request._replace(box=box, start=start)
 

@@ -1,8 +1,8 @@
 """Finding the boxes that several ranks want, without telling any rank what all the others want.
 
-It takes two rounds. The first sorts the arrays into kinds, such that no rank wants different boxes
-of two arrays of one kind. A model has few kinds, so in the second round a rank sends few boxes.
-It hears back only of its own, and of the cohorts that want them.
+It takes two rounds. The first sorts the arrays into kinds: each rank wants the same boxes of all
+the arrays of one kind. A model has few kinds, so in the second round a rank sends few boxes. It is
+then told only about its own boxes, and about the cohorts that want them.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from zshard.geometry.grid import Grid
 
 T = TypeVar("T")
 
-# Boxes that cross, as rows and columns do, multiply cells. Past both bounds, the cells would be
-# too small to be worth a message, and only equal boxes are shared.
+# Boxes that cross, as rows and columns do, make many cells. Over both bounds, the cells would be
+# too small to be worth a message, so only equal boxes are shared.
 _FEW_CELLS = 1024
 _CELLS_PER_BOX = 16
 
 
 class Kinds(NamedTuple):
-    """Arrays by their number in the checkpoint, in lists of those that are wanted alike."""
+    """For each kind, the numbers that its arrays have in the checkpoint."""
 
     arrays: list[list[int]]
 
@@ -50,7 +50,7 @@ class Cohort(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """A part of a wanted box that each rank wants all of, or none of."""
+    """A part of a wanted box. Each rank wants either all of it or none of it."""
 
     want: Want
     box: Box
@@ -58,11 +58,11 @@ class Cell(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """One rank's answer. Its `cells` cover each of its boxes that another rank wants any of."""
+    """One rank's answer. Its `cells` cover those of its boxes that overlap another rank's."""
 
     cells: list[Cell]
     cohorts: list[Cohort]
-    any_shared: bool  # among all ranks
+    any_shared: bool  # whether any two ranks share a cell
 
 
 def own_kinds(wanted: Mapping[int, Collection[Box]]) -> Kinds:
@@ -73,7 +73,7 @@ def own_kinds(wanted: Mapping[int, Collection[Box]]) -> Kinds:
 
 
 def common_kinds(of_ranks: Sequence[Kinds]) -> Kinds:
-    """Two arrays are of one kind if they are on every rank."""
+    """Two arrays are of one kind only if they are of one kind on every rank."""
     places: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for own, ranks in _distinct(of_ranks):
         for kind, arrays in enumerate(own.arrays):

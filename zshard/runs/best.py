@@ -37,10 +37,11 @@ class Ranking:
     def spared(
         self, expired: set[int], others: list[int], read: Callable[[int], Metrics | None], few: int
     ) -> set[int]:
-        """Those of `expired` that are among the best, or may be.
+        """The steps in `expired` that are among the best, or may be.
 
-        `read` gives None for a step that cannot be read. Only a `few` new ones among `others` are
-        read. The rest beat nobody until their turn comes, so too much is kept, never too little.
+        `read` gives None for a step that cannot be read. Of the `others` that were never read, only
+        `few` are read now. The rest displace no step until a later call reads them, so too many
+        steps may be kept, but never too few.
         """
         known = self._metrics = {n: self._metrics[n] for n in others if n in self._metrics}
         fresh: set[int] = set()
@@ -61,7 +62,7 @@ class Ranking:
         self._metrics.pop(step, None)
 
     def _leaders(self) -> set[int]:
-        """The best steps. A damaged one stays among them, to be repaired, but takes no place."""
+        """The best steps. A damaged one is kept for repair, but does not count as one of them."""
         leaders: set[int] = set()
         places = self._policy.keep_best
         for number in self._policy.ranked(self._metrics):

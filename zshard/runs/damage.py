@@ -16,7 +16,7 @@ class Damage:
         self.suspects: set[str] = set()
 
     def note(self, step: Step | None, *, agreed: bool) -> None:
-        """`agreed` if every rank notes it."""
+        """Record a damaged step. `agreed` says that every rank records it."""
         if step is not None:
             if agreed:
                 self._agreed.add(step.number)
@@ -31,5 +31,5 @@ class Damage:
         return (step := self._steps.get(number)) is not None and self._run.committed(number) == step
 
     def is_agreed(self, number: int) -> bool:
-        """For answers that must be the same on all ranks."""
+        """Like `is_known`, but only for damage that all ranks know of, so that they agree."""
         return number in self._agreed and self.is_known(number)

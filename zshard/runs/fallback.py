@@ -28,12 +28,12 @@ _SHOWN = 5
 
 class _Offer(NamedTuple):
     step: int  # the next to check
-    damaged: list[int]  # the newer ones
+    damaged: list[int]  # the newer steps, which are damaged
     reasons: str
 
 
 class _Search:
-    """The first rank's walk down the run."""
+    """The first rank's search for a sound step, from the newest down."""
 
     def __init__(self, run: RunFolder, highest: int | None) -> None:
         self._run, self._highest = run, highest
@@ -42,7 +42,7 @@ class _Search:
         self._reasons: dict[int, str] = {}
 
     def offer(self, finding: str) -> _Offer:
-        """`finding` is what was wrong with the last offer."""
+        """The next step to check. `finding` is what was wrong with the last one."""
         run, last = self._run, self._offered
         if last is not None and run.committed(last.number) == last:
             self._reasons[last.number] = finding
@@ -97,7 +97,8 @@ def load_sound(
         offer = peers.from_first_rank(_Offer, partial(search.offer, finding.reason))
         try:
             contents = _open(run, offer.step)
-            # The steps of an incremental run share damage, and then one chunk settles it.
+            # The steps of an incremental run share files, so the chunks that were damaged in newer
+            # steps are tried first.
             finding = find_damage(contents, part, parts, among=suspects) if suspects else Finding()
         except (CorruptCheckpointError, CheckpointNotFoundError) as error:
             finding = Finding(str(error))
@@ -121,6 +122,6 @@ def load_sound(
 
 def _open(run: RunFolder, step: int) -> Contents:
     contents = open_contents(store := run.child(step))
-    if contents.save_id is None:  # what a deletion leaves, such as a `model.safetensors`
+    if contents.save_id is None:  # only files that a deletion leaves, such as `model.safetensors`
         raise CheckpointNotFoundError(f"{store.where()} has lost its manifest")
     return contents

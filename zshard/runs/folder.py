@@ -38,7 +38,7 @@ class RunFolder:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._is_local = isinstance(store, LocalStore)
-        # How many folders are worth looking into one by one.
+        # How many step folders to check one by one. Beyond that, one listing is cheaper.
         self.few = sys.maxsize if self._is_local else _FEW_ON_AN_OBJECT_STORE
 
     def path(self, step: int) -> str:
@@ -68,7 +68,7 @@ class RunFolder:
         return found
 
     def metrics(self, step: Step) -> dict[str, float]:
-        """Raises if the manifest is damaged, or of a newer format."""
+        """A step's metrics. Raises if its manifest is damaged, or of a newer format."""
         where = self.store.where(f"{step.number}/{keys.METADATA}")
         return values.decode(Manifest.decode(step.root, where).metrics) or {}
 
@@ -107,7 +107,7 @@ class RunFolder:
                 return
 
     def _worth_a_look(self, numbers: list[int]) -> Iterator[int]:
-        """The first few, and then those others that have a manifest."""
+        """The first `few` numbers, and then any others that have a manifest in the listing."""
         yield from numbers[: self.few]
         if rest := numbers[self.few :]:
             yield from filter(self.listing().with_root.__contains__, rest)
@@ -116,7 +116,7 @@ class RunFolder:
         return self.child(step).url != self.path(step)
 
     def linked_from(self, step: int) -> set[int]:
-        """The steps that this one's folder, or a link directly inside it, leads into."""
+        """The steps that this one links to, by its folder or a symlink directly inside that."""
         if not self._is_local:
             return set()
         paths = [self.path(step)]

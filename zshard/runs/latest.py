@@ -23,7 +23,7 @@ class _Latest(NamedTuple):
 
 
 def load_latest(run: RunFolder, state: object, keywords: dict[str, Any]) -> object:
-    """If the step goes before it has been read, start again with the one that took its place."""
+    """Load the latest step. If it is deleted during the load, start again with its successor."""
     if isinstance(keywords["select"], Iterator):  # a second attempt needs it too
         keywords = keywords | {"select": list(keywords["select"])}
     first = step = _latest(run)
@@ -82,7 +82,10 @@ def no_steps(run: RunFolder) -> CheckpointNotFoundError:
 
 
 def _may_be_foreign(run: RunFolder, step: int) -> bool:
-    """Files that a deletion leaves, such as a `model.safetensors`, would have loaded too."""
+    """Whether the step has lost its manifest but not all its files.
+
+    A load may then have read what a deletion left, such as a `model.safetensors`.
+    """
     store = run.child(step)
     return not store.has(keys.METADATA) and any(store.entries())
 

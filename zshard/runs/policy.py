@@ -39,7 +39,7 @@ class Policy:
 
     @property
     def newest(self) -> int | None:
-        """How many of the newest steps stay, or None for all. A job needs one to resume from."""
+        """How many of the newest steps stay, or None for all. At least one does, to resume from."""
         return self.keep_last or (1 if self.keep_best else None)
 
     def is_milestone(self, step: int) -> bool:
@@ -53,7 +53,7 @@ class Policy:
         return [n for _, n in sorted(pair for pair in scores if not math.isnan(pair[0]))]
 
     def doubt(self, steps: Mapping[int, Metrics]) -> str | None:
-        """A sentence if these steps have metrics but never ours, whose name may be misspelt."""
+        """A sentence if these steps have metrics but none has `metric`, which may be misspelt."""
         assert self.metric is not None
         names = sorted({name for metrics in steps.values() for name in metrics})
         if not names or self.metric in names:

@@ -30,7 +30,7 @@ _TAKEN_MEANWHILE = (errno.ENOENT, errno.ESTALE)
 
 
 def delete_step(run: RunFolder, step: int) -> None:
-    """Any number of ranks may do this at once. They cannot agree first, since one may be alone."""
+    """Any number of ranks may call this at once. They do not agree first, as one may call alone."""
     if run.is_link(step):
         raise CheckpointExistsError(
             f"{run.store.where(str(step))} is a link, which zshard did not make and never "
@@ -65,7 +65,7 @@ def _goes_soon(run: RunFolder, step: int) -> bool:
 
 
 def clear_if_damaged(run: RunFolder, damage: Damage, step: int, *, overwrite: bool) -> None:
-    """Make way for a save. All but damage is left for the save itself to replace or refuse."""
+    """Delete a damaged step before it is saved again. The save handles anything else there."""
     store = run.child(step)
     if not any(store.entries()) or run.is_link(step):
         return
@@ -78,7 +78,7 @@ def clear_if_damaged(run: RunFolder, damage: Damage, step: int, *, overwrite: bo
     elif not (reason := _damage_in(run, damage, step)) or run.committed(step) != found:
         return
     if (inventory := inventory_for(store, CHECKPOINT)) is not None:
-        # These would stop the save anyway, and then nothing should have been deleted.
+        # Foreign files would stop the save anyway, so they are refused before anything is deleted.
         owns = read_inventory(CHECKPOINT, inventory, store.where())
         refuse_foreign_files(store, CHECKPOINT, owns)
         _log.warning("deleting step %d to save it again, since it is damaged: %s", step, reason)
@@ -90,12 +90,12 @@ def _damage_in(run: RunFolder, damage: Damage, step: int) -> str:
         contents = open_contents(run.child(step))
     except CorruptCheckpointError as error:
         return str(error)
-    except UnsupportedValueError:  # a later release's, which may well be sound
+    except UnsupportedValueError:  # a later release wrote it, and it may well be sound
         return ""
     finding = find_damage(contents, among=damage.suspects) if damage.suspects else Finding()
     if not finding.reason:
         finding = find_damage(contents)
-    # One spell of I/O errors may be the mount's, and is too little to delete a step for.
+    # I/O errors may come from a failing mount, so they alone are no reason to delete a step.
     if finding.is_io_error and not damage.is_known(step):
         raise StorageError(
             f"step {step} exists, and zshard cannot tell whether it is damaged; if the storage is "

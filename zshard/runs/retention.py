@@ -26,15 +26,15 @@ from zshard.storage.commit.janitor import Janitor
 class _Found(Enum):
     """What a folder held at the last look."""
 
-    UNKNOWN = auto()  # there has been none
+    UNKNOWN = auto()  # it has not been looked into
     STEP = auto()
     LEASE = auto()  # a save or a deletion that is under way, or has crashed
-    NOTHING = auto()  # that is, nothing of zshard's
+    NOTHING = auto()  # no file of zshard's
     ERROR = auto()
 
 
 class Pruned(NamedTuple):
-    deleted: list[int]  # or, in a dry run, those that would be
+    deleted: list[int]  # in a dry run, the steps that would be deleted
     kept: list[int]
     warnings: list[str]
     failed: list[str]  # a sentence for each step that could not be deleted, and so is in `kept`
@@ -44,12 +44,13 @@ class Retention:
     def __init__(self, run: RunFolder, policy: Policy, damage: Damage) -> None:
         self._run, self._policy, self._damage = run, policy, damage
         self._ranking = Ranking(policy, damage)
-        self._doubts: set[str] = set()  # about the metric's name, which have been warned of
+        # The warnings about the metric's name that were already given.
+        self._doubts: set[str] = set()
         self._janitor = Janitor(CHECKPOINT)
         self._found: dict[int, _Found] = {}
         self._fresh: set[int] = set()  # the folders that this tidying has looked into
         self._warnings: list[str] = []
-        self._dice = random.Random()  # the module's own generator may be part of the training
+        self._dice = random.Random()  # training may depend on the global generator's state
 
     def tidy(self, saved: int) -> None:
         """The step is already committed, so a failure here is only a warning."""
@@ -68,7 +69,8 @@ class Retention:
                 self._warnings += self._delete(step)
         with self._only_warning(failed):
             self._run.store.commits.sweep()
-        for message in self._warnings:  # last, since a filter can turn a warning into an error
+        # Warnings come last, since a filter can turn one into an error.
+        for message in self._warnings:
             warn(message)
 
     def prune(self, *, dry_run: bool) -> Pruned:
@@ -122,7 +124,7 @@ class Retention:
             self._look(number)
 
     def _steps_among(self, numbers: list[int]) -> list[int]:
-        """Those that are committed. If many are unknown, one listing answers for the whole run."""
+        """The committed steps among these. If many are unknown, the whole run is listed once."""
         unknown = [n for n in numbers if self._found[n] is _Found.UNKNOWN]
         if unknown and len(self._fresh) + len(unknown) > 2 * self._run.few:
             with_root, with_lease = self._run.listing()
@@ -135,7 +137,7 @@ class Retention:
         return [n for n in numbers if self._found[n] is _Found.STEP]
 
     def _warn_of_later_steps(self, saved: int, numbers: list[int]) -> None:
-        # A run that fell back has been told of the damaged ones, and replaces them as it goes.
+        # A run that fell back was already warned of its damaged later steps, and will replace them.
         later = self._steps_among(numbers)
         if not all(map(self._damage.is_known, later)):
             self._warnings.append(
@@ -144,7 +146,7 @@ class Retention:
             )
 
     def _warn_of_missing_metric(self, saved: int) -> None:
-        """Once for each set of names, since a run may well save more often than it validates."""
+        """Warn once for each set of names, since a run may save more often than it validates."""
         metrics = self._metrics(saved) or {}
         if (doubt := self._policy.doubt({saved: metrics})) and doubt not in self._doubts:
             self._doubts.add(doubt)
@@ -154,7 +156,7 @@ class Retention:
             )
 
     def _expired(self, saved: int, few: int) -> list[int]:
-        """The steps to delete, newest first. Later steps than `saved` neither go nor compete."""
+        """The steps to delete, newest first. Those after `saved` are not deleted or counted."""
         if self._policy.newest is None:
             return []
         numbers, wanted = list(self._found), self._policy.newest - 1
@@ -172,11 +174,11 @@ class Retention:
             needed = expired & self._run.linked_from(holders.pop())
             expired -= needed
             holders += needed
-        # What a link leads to is another step, or is not this run's to delete.
+        # A link is never deleted. It leads to another step, or to something outside the run.
         return sorted((n for n in expired if not self._run.is_link(n)), reverse=True)
 
     def _oldest_kept(self, saved: int, earlier: list[int], wanted: int, few: int) -> int:
-        """The last of the `wanted` newest steps among `earlier`, or 0 if there are too few."""
+        """The oldest of the `wanted` newest sound steps in `earlier`, or 0 if there are too few."""
         kept = [saved]
         while (missing := wanted + 1 - len(kept)) and earlier:
             for step in self._steps_among(earlier[:missing]):
@@ -186,11 +188,11 @@ class Retention:
         return 0 if missing else kept[-1]
 
     def _opens(self, number: int) -> bool:
-        """A step with a damaged manifest must not take the place of a sound one."""
+        """Whether its manifest can be read. A damaged step must not displace a sound one."""
         return self._metrics(number, "does not count among those to keep") is not None
 
     def _metrics(self, number: int, otherwise: str = "may be among the best") -> Metrics | None:
-        """None if the step has gone, or with a warning if its manifest cannot be read."""
+        """A step's metrics. None if it has gone, or if they are unreadable, which is warned of."""
         with self._only_warning(f"step {number} {otherwise}"):
             if step := self._run.committed(number):
                 return self._run.metrics(step)
@@ -198,7 +200,7 @@ class Retention:
         return None
 
     def _delete(self, step: int) -> list[str]:
-        """Returns a sentence if it fails."""
+        """Delete a step. The result is empty, or has a sentence that says why that failed."""
         self._found[step] = _Found.UNKNOWN
         try:
             if left := delete_checkpoint(self._run.child(step)):

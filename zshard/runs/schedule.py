@@ -63,7 +63,7 @@ class _Alarm:
         self.process = os.getpid()
         self.triggers = _Triggers(seconds, signals)
         if self.triggers.watch:
-            # Not at exit, where a repeated signal must not end the last save.
+            # The watch stays open at exit, so that a repeated signal cannot kill the last save.
             weakref.finalize(self, self.triggers.watch.close).atexit = False
         self._world: World | None = None
         self._voter: Voter | None = None
@@ -85,8 +85,8 @@ class _Alarm:
         # The last process group may have ended before the step that it had agreed on.
         self.triggers.put_back(signals=not self._has_rung_for_a_signal)
         if world is not None and len(members) > 1:
-            # Managers pair up by the order of their first questions, since ranks may know one
-            # folder by different paths.
+            # The ranks' managers are matched by the order of their first calls to `due`, and not by
+            # path, since ranks may know one folder by different paths.
             connect = partial(connection_to, tuple(members), f"zshard-due/{next(world.serials)}")
             self._voter = Voter(connect, world.is_current, members, rank, self.triggers)
             weakref.finalize(self, self._voter.stop)
@@ -135,7 +135,7 @@ class Schedule:
         return self._last[1]
 
     def saving(self, step: object) -> None:
-        """The manager was asked to save this step, which has not been checked yet."""
+        """Restart the clock, since the manager was asked to save. `step` may still be invalid."""
         if self._alarm is not None and is_count(step):
             self._alarm.triggers.restart_the_clock()
 

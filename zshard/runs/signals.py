@@ -15,7 +15,7 @@ from types import FrameType
 from zshard.errors import UnsupportedValueError
 from zshard.geometry.sharding import is_count
 
-# No handler sees the first two, and after the others the process cannot go on.
+# SIGKILL and SIGSTOP cannot be caught. After any of the others, the process cannot go on.
 _FATAL = {
     *(signal.SIGKILL, signal.SIGSTOP),
     *(signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV),
@@ -51,7 +51,7 @@ class Watch:
         self.numbers = numbers
         self.handled: list[int] = []
         self.piped: list[int] = []
-        _pipe.drain()  # what came earlier is not for this watch
+        _pipe.drain()  # signals that came earlier must not count for this watch
         _watches.append(self)
         _pipe.attach()
         for number in numbers:
@@ -60,10 +60,10 @@ class Watch:
 
     def count(self) -> int:
         _pipe.drain()
-        return max(len(self.handled), len(self.piped))  # most signals are in both
+        return max(len(self.handled), len(self.piped))  # most signals are in both lists
 
     def close(self) -> None:
-        with suppress(ValueError):  # a fork has closed it
+        with suppress(ValueError):  # it is already closed in a forked child
             _watches.remove(self)
         _restore(self.numbers)
 
@@ -92,10 +92,10 @@ class _Handler:
 
 
 class _WakeupPipe:
-    """Python writes each signal's number here as it arrives, whichever handler it then runs.
+    """The pipe to which Python writes each signal's number as soon as it arrives.
 
-    That handler may have replaced ours. And it runs only once the main thread is back from a call
-    such as a wait for the GPU, which can be a whole step later.
+    Our handler alone is not enough. Another may have replaced it. It also runs only once the main
+    thread is back from a call such as a wait for the GPU, which can be a whole step later.
     """
 
     def __init__(self) -> None:
@@ -108,7 +108,8 @@ class _WakeupPipe:
                 os.set_blocking(end, False)
             self._ends = ends
         other = signal.set_wakeup_fd(self._ends[1], warn_on_full_buffer=False)
-        if other not in (-1, self._ends[1]):  # a process has only one, and an event loop needs it
+        # A process has only one wakeup fd, and an event loop's must stay.
+        if other not in (-1, self._ends[1]):
             signal.set_wakeup_fd(other)
 
     def detach(self) -> None:
@@ -140,7 +141,10 @@ def _restore(numbers: Iterable[int]) -> None:
 
 
 def _block() -> None:
-    """Until a child has its own handlers back, its signals would be lost, or taken for ours."""
+    """Block the watched signals during a fork.
+
+    Until the child has its own handlers back, it would lose them, or report them to the parent.
+    """
     numbers = {number for watch in tuple(_watches) for number in watch.numbers}
     _forking.blocked = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 

@@ -30,8 +30,8 @@ _SECONDS_BEFORE_A_SECOND_TRY = 1.0
 
 class Finding(NamedTuple):
     reason: str = ""  # empty if nothing is wrong
-    chunk: str = ""  # the label of the one at fault, if it was a chunk
-    is_io_error: bool = False  # a bad sector gives one, but so may a failing mount
+    chunk: str = ""  # the label of the damaged chunk, if a chunk was at fault
+    is_io_error: bool = False  # the cause may then be a bad sector, or only a failing mount
 
 
 class _Chunk(NamedTuple):
@@ -40,7 +40,7 @@ class _Chunk(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The same in each step of a run."""
+        """A name for the chunk that is the same in each step of a run."""
         return f"{self.array.name}{self.position}"
 
     @property
@@ -49,10 +49,10 @@ class _Chunk(NamedTuple):
 
 
 def has_lost_manifest(store: Store) -> bool:
-    """Whether a checkpoint's other files are here, and no unfinished save or deletion says why."""
+    """Whether a checkpoint's files are here without a manifest, a save or a deletion."""
     if store.has(keys.METADATA) or has_bookkeeping(store):
         return False
-    # A save in place may have begun, or even committed, during the look.
+    # Both checks are made again, since a save may have begun, or even committed, meanwhile.
     found = inventory_for(store, CHECKPOINT)
     return found is not None and not has_bookkeeping(store) and not store.has(keys.METADATA)
 
@@ -65,7 +65,10 @@ def find_damage(
     among: Container[str] | None = None,
     progress: Progress = False,
 ) -> Finding:
-    """Check one part of a step, or only its chunks with labels `among` these. Raise an outage."""
+    """Check one of a step's `parts`, or only the chunks whose labels are in `among`.
+
+    An outage of the store is raised, and not reported as damage.
+    """
 
     def look() -> Finding:
         at_fault: dict[Exception, str] = {}
@@ -94,7 +97,7 @@ def find_damage(
 
 
 def _chunks_of_part(contents: Contents, part: int, parts: int) -> list[_Chunk]:
-    """Reads the part's large and per-rank values, since they may hold tensors."""
+    """The chunks to check. Large and per-rank values are read, since they may hold tensors."""
     leaves = [leaf for _, leaf in trees.leaves(contents.tree)]
     chunks = _chunks(leaves)[part::parts]
     for value in _values(leaves, part, parts):

@@ -82,7 +82,7 @@ def _coverage(name: str, holdings: Sequence[Holding]) -> _Coverage:
 
 
 class ArrayPlan(NamedTuple):
-    """Later saves use it again, so nothing in it may be changed."""
+    """The plan for a state's tensors. Later saves reuse it, so nothing in it may be changed."""
 
     catalog: Catalog
     leaves: dict[str, Encoded]  # by node id: what stands for the tensor in the manifest's tree
@@ -96,10 +96,10 @@ class ArrayPlanner:
         self._paths = {tensor.id: path for path, tensor in tensors}
         self._tensors = {tensor.id: tensor for _, tensor in tensors}
         self._world_size = world_size
-        self._coverage: dict[str, _Coverage] = {}  # of those whose shapes and dtypes agree
+        self._coverage: dict[str, _Coverage] = {}  # of the tensors whose shape and dtype agree
         self._last: tuple[Hashable, ArrayPlan] | None = None
         self.to_compare = ToCompare([])
-        alike: dict[int, _Coverage] = {}  # by the id of the holdings, which like tensors share
+        alike: dict[int, _Coverage] = {}  # by the id of the holdings, which similar tensors share
         for path, tensor in tensors:
             name, holdings = name_of(path), tensor.holdings
             if (coverage := alike.get(id(holdings)) or _checked_coverage(name, holdings)) is None:
@@ -126,7 +126,7 @@ class ArrayPlanner:
         return frozenset(found)
 
     def plan(self, differing: frozenset[str], compression: str | None) -> ArrayPlan:
-        """It leaves out the tensors that differ between ranks, in values, shape or dtype."""
+        """The plan for all tensors but those whose values, shape or dtype differ between ranks."""
         if self._last is None or self._last[0] != (differing, compression):
             self._last = (differing, compression), self._plan(differing, compression)
         return self._last[1]
@@ -148,7 +148,7 @@ class ArrayPlanner:
 
 
 def _checked_coverage(name: str, holdings: Sequence[Holding]) -> _Coverage | None:
-    """None for whole tensors whose shapes or dtypes differ, of which each rank keeps its own."""
+    """None for a whole tensor whose shape or dtype varies by rank. Each rank stores its own."""
     shapes = {holding.shape for holding in holdings}
     found = {holding.dtype.name for holding in holdings if holding.dtype}
     if len(shapes) > 1 or len(found) > 1:
@@ -165,7 +165,7 @@ def _checked_coverage(name: str, holdings: Sequence[Holding]) -> _Coverage | Non
 
 
 def _original(tensor: GlobalTensor, among: dict[str, GlobalTensor]) -> GlobalTensor:
-    """The tensor that this one is a second name for on all its holders, or else itself."""
+    """The earlier tensor that this one is tied to on all its ranks, or else this one."""
     firsts = {holding.tied_to for holding in tensor.holdings}
     return among.get(firsts.pop() or "", tensor) if len(firsts) == 1 else tensor
 

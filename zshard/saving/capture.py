@@ -45,7 +45,7 @@ def capture(
 
 
 class _Capture:
-    """The handlers' `SaveContext`, which says what its methods are for.
+    """Implements `SaveContext`, where its methods are documented.
 
     A state is walked twice. `expand` replaces each object by its state, which gives select= the
     names to choose from. `freeze` then describes the tensors and encodes the values that remain.
@@ -110,7 +110,7 @@ class _Capture:
         )
 
     def _encode_flat_dict(self, node: dict[object, object], path: Path) -> Encoded:
-        """An optimizer has a dict of the very same settings for each of its parameters."""
+        """Encode each distinct dict once. An optimizer repeats its settings for every parameter."""
         key = (len(path), *map(id, node), *map(id, node.values()))
         if key not in self._flat_dicts:  # keeping the dict keeps those ids unique
             self._flat_dicts[key] = node, Encoded(values.encode(node, path))

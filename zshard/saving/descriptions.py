@@ -13,7 +13,8 @@ from zshard.spec.manifest import Framework
 from zshard.spec.values import Json, canonical
 from zshard.tree import trees
 
-# A node's id is its parent's, this separator, and its key as JSON, which escapes the separator.
+# A node's id is its parent's id, this separator, and its key as JSON. JSON escapes the separator,
+# so no key contains it.
 _SEPARATOR = "\x1f"
 ROOT = "root"
 
@@ -24,7 +25,7 @@ class OnMesh(NamedTuple):
 
 
 class TensorNode(NamedTuple):
-    """The rank holds its place `on_mesh`, or else the listed `boxes`, or else all of it."""
+    """A tensor. The rank holds its shard `on_mesh`, or the listed `boxes`, or else all of it."""
 
     shape: Shape
     dtype: str | None
@@ -70,7 +71,7 @@ def decode(text: str) -> Description:
 
 
 def child_id(parent: str, key: object) -> str:
-    if type(key) is str and key.isascii():  # nearly every key, and the same text in half the time
+    if type(key) is str and key.isascii():  # a shortcut for most keys, in half the time
         return parent + _SEPARATOR + canonical(key)
     return parent + _SEPARATOR + canonical(values.encode(trees.plain_key(key), (key,)))
 
@@ -81,7 +82,7 @@ def parent_id(node_id: str) -> str:
 
 def key_of(node_id: str) -> object:
     text = node_id.rpartition(_SEPARATOR)[2]
-    if text[0] == '"' and "\\" not in text:  # nearly every key, and far quicker than parsing it
+    if text[0] == '"' and "\\" not in text:  # a shortcut for most keys, which avoids parsing
         return text[1:-1]
     return values.decode(json.loads(text))
 

@@ -18,8 +18,8 @@ from zshard.storage.store import Store
 from zshard.tree import trees
 from zshard.tree.trees import Path, name_of
 
-# A run saves the same tensors again and again. A planner knows only its arguments, so one that
-# was made from equal arguments gives the plan that a new one would.
+# A run saves the same tensors again and again, so planners are cached. That is safe because a
+# planner depends on nothing but its arguments.
 _recent_planner = lru_cache(maxsize=4)(ArrayPlanner)
 
 
@@ -59,7 +59,7 @@ class GlobalPlanner:
             return added
 
         manifest.catalog, manifest.tree = arrays.catalog, trees.map_leaves(node, self._merged)
-        # In the packed layout too, so that the checkpoint can become a plain one.
+        # This is checked in the packed layout too, so that it can be converted to the plain one.
         require_allowed((file.name for file in self._files), arrays.catalog.folders)
         manifest.files = self._files
         return Assignments(arrays.writers, sidecars, disagreements, tuple(self._file_writers))

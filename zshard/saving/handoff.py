@@ -1,7 +1,7 @@
-"""Handing work to another thread from one that a signal handler may stop or enter at any line.
+"""Handing work to another thread, from a thread that a signal handler may interrupt at any line.
 
 The classes in `threading` hold locks while they run Python code. An interrupt there can leave a
-lock held, and a handler that waits there can wait for itself. These hold none.
+lock held, and a handler that then needs the lock deadlocks. The helpers here hold no such lock.
 """
 
 import _thread
@@ -33,7 +33,7 @@ class Latch:
 
 
 def start_thread(work: Callable[[], None], name: str) -> None:
-    """Start a thread that Python waits for before it exits. RuntimeError if it starts none."""
+    """Start a thread that Python waits for before it exits. Raises RuntimeError if it cannot."""
 
     def bootstrap() -> None:
         try:
@@ -41,4 +41,4 @@ def start_thread(work: Callable[[], None], name: str) -> None:
         except RuntimeError:
             work()
 
-    _thread.start_new_thread(bootstrap, ())  # one step, unlike Thread.start
+    _thread.start_new_thread(bootstrap, ())  # unlike Thread.start, an interrupt cannot split this

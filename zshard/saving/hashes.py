@@ -33,7 +33,7 @@ def hash_of(chunk: ChunkWrite, advance: Advance) -> int:
 
 
 def added(parts: Iterable[PartialHash]) -> list[PartialHash]:
-    """One for each array. A sum needs no order, so each rank can first add up its own."""
+    """The sum of the parts for each array. Order does not matter, so each rank can sum its own."""
     chunks, totals = Counter[int](), Counter[int]()
     for part in parts:
         chunks[part.array] += part.chunks
@@ -42,7 +42,7 @@ def added(parts: Iterable[PartialHash]) -> list[PartialHash]:
 
 
 def array_hashes(catalog: Catalog, parts: Iterable[PartialHash]) -> list[str | None]:
-    """None for an array of which some chunk was not hashed."""
+    """Each array's hash, or None for an array with a chunk that was not hashed."""
     hashes: list[str | None] = [None] * len(catalog.entries)
     for array, chunks, total in added(parts):
         if chunks == catalog.entries[array].spec.grid.size:

@@ -40,7 +40,7 @@ _DICT = descriptions.encode(ContainerNode(values.encode({}), None))
 
 
 def _encode_container(node: object, length: int) -> str:
-    if type(node) in (dict, trees.Group):  # the others have more to them than their members
+    if type(node) in (dict, trees.Group):  # other types have more to store, such as a factory
         return _DICT
     empty = values.encode(trees.rebuild(node, ()))
     return descriptions.encode(ContainerNode(empty, None if type(node) in trees.DICTS else length))

@@ -46,12 +46,13 @@ class Holding(NamedTuple):
     trusted: bool = False
     tied_to: str | None = None
     whole: Grid | None = None
-    on_mesh: tuple[Mesh, Layout] | None = None  # the mesh's ranks count within the save, or are -1
+    # The mesh's ranks are numbered within the save. Those outside it are -1.
+    on_mesh: tuple[Mesh, Layout] | None = None
     boxes: tuple[Box, ...] = ()
 
 
 class GlobalTensor(NamedTuple):
-    """All that planning knows of a tensor. It compares by value, so that a repeat is recognised."""
+    """All that planning knows of a tensor. It compares by value, so that plans can be cached."""
 
     id: str
     holdings: tuple[Holding, ...]
@@ -76,7 +77,8 @@ def merge(plans: Sequence[LocalPlan]) -> object:
     return _Merger(plans).node(ROOT)
 
 
-_mesh_of = lru_cache(maxsize=64)(Mesh)  # meshes compare by identity, also between saves
+# Meshes compare by identity, so later saves need the same one.
+_mesh_of = lru_cache(maxsize=64)(Mesh)
 
 
 class _Merger:
@@ -102,7 +104,7 @@ class _Merger:
         # For each node, its distinct descriptions and the ranks that sent each.
         self._senders: dict[str, dict[str, Ranks]] = defaultdict(dict)
         self._children: dict[str, dict[str, None]] = defaultdict(dict)
-        self._holdings: dict[Hashable, tuple[Holding, ...]] = {}  # shared by like tensors
+        self._holdings: dict[Hashable, tuple[Holding, ...]] = {}  # shared by similar tensors
         for (node_id, text), members in groups_with.items():
             self._add(node_id, text, ranks_of(tuple(members)))
 

@@ -33,7 +33,8 @@ class Fingerprints(NamedTuple):
     """From each rank: checksums of what other ranks may have too."""
 
     tensors: list[Fingerprint]  # one for each to compare; empty if the rank holds none of it
-    # Not in the local plan, since a file of each rank's own would make all those differ.
+    # These are sent here because per-rank files would make all the local plans differ, and rank 0
+    # would have to parse each one.
     files: tuple[FileEntry, ...] = ()
 
 
@@ -76,13 +77,13 @@ class BaseArray(NamedTuple):
     """An array that the base stores under the same name, on the same grid and in the same way."""
 
     number: int  # in the new catalog, as in all the messages below
-    first: int  # these two are from its entry in the base
+    first: int  # `first` and `reused` are from its entry in the base
     reused: Identity | None
     has_hash: bool
 
 
 class BasePlan(NamedTuple):
-    """By default there is no base, and the save only records its hashes for the next."""
+    """What a save compares with. The default is no base: the save only records its hashes."""
 
     name: str = ""
     save_id: str = ""
@@ -111,22 +112,22 @@ class PartialHash(NamedTuple):
 
 
 class Hashes(NamedTuple):
-    """From each rank of an incremental save: what it would write."""
+    """From each rank of an incremental save: the hashes of the chunks that it would write."""
 
     parts: list[PartialHash]
-    differing: list[int]  # of the arrays that have no hash in the base, and so were compared
-    damage: str | None  # the first that it met in the base
-    damage_met: int  # how often its process has met any, anywhere
+    differing: list[int]  # arrays with no hash in the base, whose bytes did not match
+    damage: str | None  # the first damage that this rank found in the base
+    damage_met: int  # how often its process has found damage, in any checkpoint
 
 
 class ToLink(NamedTuple):
     """From rank 0: what to check in the base, and link to."""
 
     unchanged: tuple[int, ...] = ()
-    arrays: tuple[int, ...] = ()  # those of them that are worth it
-    turns: tuple[int | None, ...] = ()  # which part of each of these to read, or None for all
+    arrays: tuple[int, ...] = ()  # the unchanged arrays that are worth linking
+    turns: tuple[int | None, ...] = ()  # which part of each of those to read back, or None for all
     packs: tuple[int, ...] = ()
-    are_synced: bool = False  # by an earlier save of these ranks
+    are_synced: bool = False  # an earlier save by these ranks has synced the files
 
 
 class Linked(NamedTuple):
@@ -145,7 +146,7 @@ class Reused(NamedTuple):
 
 
 class Unlinked(NamedTuple):
-    """From each rank and then from rank 0, if other links were made: they are gone."""
+    """From each rank and then from rank 0: the links that will not be used have been deleted."""
 
 
 class Written(NamedTuple):

@@ -60,16 +60,19 @@ class PendingSave:
 
         # Written by the working thread.
         self.has_started = False
-        self.has_joined = Latch()  # or has failed to
+        self.has_joined = Latch()  # also set if joining fails
         self.may_return = Latch()
         self.has_ended = Latch()
         self.has_published = Latch()  # its future is done, and has called its callbacks
-        self.in_background = False  # the caller has been let go
+        self.in_background = False  # the caller's call may return before the save ends
         self.error: BaseException | None = None
         self.report: SaveReport | None = None
 
     def prepare(self, request: SaveRequest, wait_for_ranks: Callable[[], None]) -> None:
-        """Do the part that needs the caller's thread. It holds nothing that must be released."""
+        """Check the options and capture the state, on the caller's thread.
+
+        It acquires nothing, so an interrupt leaves nothing to release.
+        """
         given = request.keywords
         try:
             request.check()

@@ -133,7 +133,7 @@ class Save:
         return {n: data for n, data in self.given.files.items() if writers.get(n, rank) == rank}
 
     def _commit(self, written: Written) -> Committed:
-        cancellation.check()  # a caller that has left may have changed the tensors meanwhile
+        cancellation.check()  # an interrupted caller may have changed the tensors meanwhile
         replies = self.coordinator.gather(written)
         if self._output is not None:
             with self.coordinator.busy():

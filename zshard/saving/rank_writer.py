@@ -36,11 +36,11 @@ _LARGEST_COPIED_PACK = 1 << 30
 
 
 class TakenOver(NamedTuple):
-    """What an incremental save has from its base. Arrays go by their numbers."""
+    """What an incremental save takes from its base. Arrays are given by their numbers."""
 
     unchanged: tuple[int, ...]
-    reused: tuple[int, ...]  # those of them that need no writing
-    packs: list[Packed]  # where this rank's chunks of those are
+    reused: tuple[int, ...]  # the unchanged arrays that were linked, and need no writing
+    packs: list[Packed]  # where this rank's chunks of the reused arrays are
     is_described: bool = False  # as in `Destination`
 
 
@@ -56,7 +56,7 @@ def _positions(spec: ArraySpec, box: Box) -> list[Shape]:
 
 
 class RankWriter:
-    """`find` gives this rank's node for an id in the plan, or None."""
+    """Writes one rank's chunks. `find` gives this rank's node for an id in the plan, or None."""
 
     def __init__(
         self, plan: GlobalPlan, find: Callable[[str], object], rank: int, global_rank: int
@@ -141,7 +141,7 @@ class RankWriter:
         return chunks
 
     def take_over(self, taken: TakenOver) -> int:
-        """Leave out the reused arrays. Returns how many of this rank's bytes they have."""
+        """Leave out the reused arrays. Returns how many bytes that spares this rank."""
         before, reused = self.nbytes, {self._entries[number].folder for number in taken.reused}
         for chunks in (self._in_memory, self._streamed):
             chunks[:] = [chunk for chunk in chunks if chunk.entry.folder not in reused]
@@ -181,7 +181,7 @@ class RankWriter:
             task_bytes = max(weight // packs + 1, _LEAST_PACK_BYTES)
             if self._is_incremental and not store.is_folder:
                 task_bytes = min(task_bytes, _LARGEST_COPIED_PACK)
-            if self._unchanged:  # they get packs of their own, which the next save can link to
+            if self._unchanged:  # unchanged arrays get their own packs, for the next save to link
                 groups = [[], []]
                 for chunk in chunks:
                     groups[chunk.entry.folder in self._unchanged].append(chunk)

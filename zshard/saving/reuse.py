@@ -39,7 +39,7 @@ _NO_ARRAY = -1
 
 
 class Reuse:
-    """`chunks` are those that this rank would write, by the numbers of their arrays."""
+    """`chunks` has the chunks that this rank would write, by the number of their array."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Reuse:
         self._coordinator, self._destination, self._chunks = coordinator, destination, chunks
         self._catalog = catalog
         self._arrays = {array.number: array for array in plan.arrays}
-        self._origin: Origin | None = None  # also on a rank that was given no base
+        self._origin: Origin | None = None  # stays None on a rank that was given no base
         if choice is not None and plan.arrays:
             store = choice.store(plan.name)
             if destination.store.can_link(store):
@@ -65,18 +65,19 @@ class Reuse:
 
     def run(self, planner: ReusePlanner | None) -> TakenOver:
         """Only rank 0 has a planner."""
-        forget_tables()  # the base's may have been damaged since it was last read
+        forget_tables()  # the base's pack table may have been damaged since it was last read
         wanted = self._ask(self._hash(), ToLink, planner.to_link if planner else None)
         if not wanted.arrays:
             return TakenOver(wanted.unchanged, (), [])
         reused = self._ask(self._link(wanted), Reused, planner.reused if planner else None)
         if reused.arrays != wanted.arrays:
-            # By the rank that made them, since NFS could hide another's deletion from a writer.
+            # Each rank deletes the links that it made. NFS could hide another rank's deletion from
+            # the rank that is about to write there.
             dropped = set(wanted.arrays).difference(reused.arrays)
             links = self._chunk_links(dropped) + self._pack_links(wanted.packs, reused.packs)
             with self._coordinator.busy():
                 self._destination.store.delete([link.new for _, link in links])
-            # A deletion removes empty folders, which a writer may be about to use.
+            # No rank writes until all have deleted, since a deletion also removes empty folders.
             self._ask(Unlinked(), Unlinked, lambda _: Unlinked())
         with self._coordinator.busy():
             self._describe()
@@ -92,7 +93,7 @@ class Reuse:
 
     def _describe(self) -> None:
         store, objects = self._destination.store, self._metadata
-        if store.is_folder:  # read through the new links, since the base may change at any time
+        if store.is_folder:  # a linked zarr.json stays only if it has the right bytes
             objects = {key: data for key, data in objects.items() if not _holds(store, key, data)}
         put_all(store, objects)
 
@@ -147,9 +148,10 @@ class Reuse:
         self._read_base(wanted.arrays, check)
         sound = (array for array in wanted.arrays if array not in self._failed)
         links = self._chunk_links(sound)
-        if self._destination.store.is_folder:  # where even the smallest file takes a block
+        # Each zarr.json takes a disk block, so link those too.
+        if self._destination.store.is_folder:
             links += [(_NO_ARRAY, Link(key, key)) for key in self._metadata]
-        # In the order of their folders, so that each of those is synced once.
+        # Sorted by folder, so that each folder is synced once.
         self._failed.update(self._refused(sorted(links, key=lambda pair: pair[1]), wanted))
         refused_packs = self._refused(self._pack_links(wanted.packs), wanted)
         return Linked(sorted(self._failed.intersection(wanted.arrays)), refused_packs, self._damage)
@@ -172,7 +174,7 @@ class Reuse:
                         visit(array, chunk, stored, advance)
                 except (CorruptCheckpointError, StorageError) as error:
                     if origin.store.last_outage() > self._started:
-                        raise  # each further chunk would wait as long, and then so would a write
+                        raise  # the store is down, so every other read and write would wait too
                     self._failed.add(array)
                     self._damage = self._damage or str(error)
                 advance(0)
@@ -190,13 +192,13 @@ class Reuse:
     def _pack_links(
         self, packs: tuple[int, ...], but: Iterable[int] = ()
     ) -> list[tuple[int, Link]]:
-        """This rank's share of them. A pack may hold chunks that several ranks now have."""
+        """This rank's share of the links to packs. A pack may hold chunks of several ranks."""
         share = set(packs[self._coordinator.rank :: self._coordinator.size]).difference(but)
         old, new = self._origin.save_id if self._origin else "", self._destination.save_id
         return [(pack, Link(keys.pack_key(old, pack), keys.pack_key(new, pack))) for pack in share]
 
     def _refused(self, links: list[tuple[int, Link]], wanted: ToLink) -> list[int]:
-        """Make the links. Returns the numbers that stand beside those which the store refused."""
+        """Make the links. Returns the array or pack number of each that the store refused."""
         if (origin := self._origin) is None:
             return [number for number, _ in links]
         store = self._destination.store
@@ -210,7 +212,8 @@ class Reuse:
             made = store.link(origin.store, each_link(), synced=wanted.are_synced)
             return [number for (number, _), is_made in zip(batch, made, strict=True) if not is_made]
 
-        # Links share their syncs. A copy on a server may take long, so each is a task.
+        # In a folder, a batch of links shares its syncs. On an object store each is a copy that may
+        # take long, so each is a task.
         count = (
             min(len(links) // store.write_threads + 1, _LINKS_IN_A_TASK) if store.is_folder else 1
         )

@@ -19,7 +19,7 @@ _log = logging.getLogger("zshard")
 
 
 class ReusePlanner:
-    """Its public methods answer the ranks' messages, in the order in which they stand here."""
+    """Its public methods answer the ranks' messages, and are called in the order written here."""
 
     def __init__(self, output: Output, choice: BaseChoice, scrubbing: Scrubbing) -> None:
         self._manifest, self._url, self._scrubbing = output.manifest, output.url, scrubbing
@@ -99,7 +99,7 @@ class ReusePlanner:
     def committed(self) -> None:
         catalog, remember = self._manifest.catalog, self._scrubbing.remember
         checked = {e.folder: self._turns[e.folder] for e in catalog.entries if e.reused}
-        if checked:  # the same base may be given again and again
+        if checked:  # the base is remembered too, since it may be given again
             remember(self.plan.save_id, self._damage_met, checked)
         remember(
             self._manifest.save_id, self._damage_met, dict.fromkeys(catalog.folders, 0) | checked
@@ -115,7 +115,7 @@ class ReusePlanner:
             _log.warning("the save to %r cannot use its base: %s", self._url, error)
 
     def _report(self, damage: list[str | None]) -> None:
-        """Not with `warn`, which a filter could turn into an error that fails a sound save."""
+        """Log the first damage. A filter could make a warning an error, and fail a sound save."""
         if (first := next(filter(None, damage), None)) is None:
             return
         _log.warning(

@@ -33,7 +33,8 @@ from zshard.storage import cancellation
 
 _log = logging.getLogger("zshard")
 _inside_a_save = ContextVar("zshard_inside_a_save", default=False)
-# A future's callbacks may look at its failure, but may also take long, or save again.
+# How long to wait for a future's callbacks. One of them may take the failure, so that it need not
+# be raised again. The wait is short, since a callback may be slow, or may itself save.
 _CALLBACK_SECONDS = 1.0
 
 
@@ -42,7 +43,7 @@ class Saver:
         self._snapshot = Snapshot()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)  # a child has none of our threads
-        atexit.register(self.wait)  # Python prints what it raises
+        atexit.register(self.wait)  # so that Python prints an unseen failure at exit
 
     def _reset(self) -> None:
         self._queue: deque[PendingSave] = deque()  # the first is running, or is about to
@@ -52,7 +53,8 @@ class Saver:
         self._last_in_background: PendingSave | None = None
 
     def save(self, request: SaveRequest) -> SaveReport:
-        # Logged on this thread, which a signal may have interrupted while it held logging's lock.
+        # The report is logged on this thread. In a signal handler this thread may hold logging's
+        # lock, and the working thread would wait for it for ever.
         return _logged_report(self._call(request, background=False))
 
     def save_async(self, request: SaveRequest) -> Future[SaveReport]:
@@ -87,17 +89,17 @@ class Saver:
             self._submit(save)
             save.may_return.wait()
         except BaseException:
-            # A plain assignment comes first, since a second interrupt cannot break into one.
+            # The assignment comes first, since a second interrupt cannot stop it half way.
             save.cancellation.requested = True
             self._submit(save)  # so that the other ranks hear of it
-            if save.has_started:  # or else it will see the flag before it does anything
+            if save.has_started:  # a save that starts later sees the cancellation and stops
                 save.has_ended.wait()
             raise
         save.raise_if_failed()
         return save
 
     def _wait_for_ranks(self, save: PendingSave) -> None:
-        """For a capture that runs collectives, which would hang on a rank that is absent."""
+        """Join the other ranks early, so that collectives in the capture cannot hang."""
         self._submit(save)
         save.has_joined.wait()
         save.raise_if_failed()
@@ -110,7 +112,8 @@ class Saver:
 
     def _wake(self, own: PendingSave | None) -> None:
         for other in list(self._queue):
-            # A save that this thread is still capturing cannot end before a handler returns.
+            # If this thread is still capturing another save, a signal handler has interrupted that
+            # one. It cannot go on until the handler returns, so it is cancelled.
             if other is not own and other.thread == threading.get_ident():
                 other.cancellation.requested |= not other.is_prepared.is_set
         try:
@@ -121,7 +124,7 @@ class Saver:
             self._work()
 
     def _work(self) -> None:
-        """Run saves until the queue is empty. Each call starts a thread, and any may run it."""
+        """Run saves until the queue is empty. Each starts a thread, but any thread may run it."""
         while True:
             with self._working:
                 if not self._queue:
@@ -141,7 +144,7 @@ class Saver:
             self._run(save)
         except cancellation.Cancelled:
             save.error = Abandoned(f"the save to {save.call.url!r} was interrupted")
-            save.future.seen = True  # the caller has the interrupt itself
+            save.future.seen = True  # the caller already has the interrupt as its exception
         except BaseException as error:
             save.error = error
         save.captured = None

@@ -5,17 +5,17 @@ from __future__ import annotations
 from zshard.formats.native.writer import ChunkWrite
 from zshard.spec.chunk import crc32c
 
-SCRUB_SAVES = 8  # each reused byte is read back once in so many saves
+SCRUB_SAVES = 8  # each reused byte is read back once in this many saves
 _CHECKPOINTS_REMEMBERED = 16
 
-# By array folder: how many saves have each read a part of it since it was written or read whole.
+# For each array's folder: how many saves have read a part of it since it was written or read whole.
 Turns = dict[str, int]
 
 
 def windows_to_read(chunk: ChunkWrite, turn: int | None) -> slice:
     if turn is None:
         return slice(None)
-    # From the name, which stays when other arrays come or go.
+    # The start comes from the chunk's key, which does not change when other arrays come or go.
     start = crc32c(chunk.entry.files(chunk.position)[0].encode()) + turn
     return slice(start % SCRUB_SAVES, None, SCRUB_SAVES)
 
@@ -23,15 +23,15 @@ def windows_to_read(chunk: ChunkWrite, turn: int | None) -> slice:
 class Scrubbing:
     """The checkpoints that this process has lately saved or used as a base.
 
-    `damage_met` counts the damage that the ranks have met, in any read. Checkpoints share files,
-    so once it has grown, none that was known before is trusted.
+    `damage_met` counts the damage that the ranks have found, in any read. Checkpoints share files,
+    so once that count has grown, no checkpoint from before is trusted.
     """
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, int], Turns] = {}
 
     def turns(self, save_id: str, damage_met: int) -> Turns:
-        """An array that has no turn must be read whole."""
+        """The turns of a checkpoint's arrays. An array that has none must be read whole."""
         return self._known.get((save_id, damage_met), {})
 
     def remember(self, save_id: str, damage_met: int, turns: Turns) -> None:

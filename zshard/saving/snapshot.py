@@ -41,7 +41,7 @@ class Snapshot:
         self._process = os.getpid()
         self._memory: NDArray = np.empty(0, np.uint8)
         self._unpin: Unpin | None = None
-        self._pinned_bytes = 0  # set after a failure too, so that the same is not tried again
+        self._pinned_bytes = 0  # also set if pinning fails, so that it is not tried again
         self._layout: _Layout = []
         self._places: list[tuple[BufferPiece, NDArray]] = []
 
@@ -72,9 +72,10 @@ class Snapshot:
         from_devices = sum(size for size, (*_, device) in zip(sizes, layout, strict=True) if device)
         if len(self._memory) < sum(sizes):
             self._release_pin()
-            self._forget()  # freed first, so that there are never two
+            self._forget()  # free the old memory first, so that both are never held
             self._memory = own_pages(_with_room(sum(sizes)))
-        # After a fork, the next write to a shared page would move it from under the driver.
+        # Pages are pinned only if a fork will not share them. Otherwise the next write would copy a
+        # page, and the driver would go on using the old one.
         if keep_from_children(self._memory) and self._pinned_bytes < from_devices:
             self._pin(_with_room(from_devices), {device for *_, device in layout if device})
         ends, places = {True: 0, False: from_devices}, []
@@ -90,7 +91,7 @@ class Snapshot:
         memory = self._memory[:size]
         try:
             for device in devices:
-                if unpin := device.pin(memory):  # which serves the others too
+                if unpin := device.pin(memory):  # one device's pin serves the others too
                     self._unpin, self._pinned_bytes = unpin, len(memory)
                     return
         except MemoryError as error:
@@ -116,7 +117,7 @@ def _round_up(size: int, unit: int = _ALIGNMENT) -> int:
 
 
 def _with_room(size: int) -> int:
-    """So that a state which grows a little at each save is seldom moved and pinned again."""
+    """A size with room to spare, so that a slowly growing state is seldom pinned again."""
     return _round_up(size + size // 32, PAGE)
 
 

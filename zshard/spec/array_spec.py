@@ -23,7 +23,7 @@ GROUP_METADATA = {"zarr_format": 3, "node_type": "group", "attributes": MARK}
 
 @dataclass(frozen=True, eq=False)
 class ArraySpec:
-    """Many arrays of a model share one spec, so what follows from it is worked out once."""
+    """Many arrays of a model share one spec, so its derived values are cached."""
 
     dtype: DType
     grid: Grid
@@ -37,7 +37,7 @@ class ArraySpec:
         return math.prod(self.grid.shape) * self.dtype.itemsize
 
     def padded(self, held: Shape) -> Shape:
-        """The stored shape of a chunk that holds this much. A regular grid pads its last chunks."""
+        """The stored shape of a chunk with data of shape `held`. A regular grid pads short ones."""
         steps = self.grid.steps
         return steps if self.regular and steps is not None else held
 
@@ -86,7 +86,7 @@ class ArraySpec:
 
     @staticmethod
     def from_json(document: Json) -> ArraySpec:
-        """Read a spec whose uneven edges the caller has counted against their limit."""
+        """Parse a spec. The caller must first check `count_uneven_edges` against its limit."""
         shape, chunks, tile = tuple(document["shape"]), document["chunks"], document["tile"]
         if len(chunks) != len(shape) or not all(_is_size(length, 0) for length in shape):
             raise ValueError("an array has an invalid shape")

@@ -36,7 +36,7 @@ def encode_attrs(attrs: object) -> Json:
 
 
 def encode_metrics(metrics: object) -> Json:
-    """A value is any one real number, also in a tensor. None if there are no metrics."""
+    """The metrics as JSON, or None if there are none. Each is a real number, or a tensor of one."""
     if metrics is not None and not isinstance(metrics, Mapping):
         raise UnsupportedValueError(f"metrics= takes a dict, not a {type(metrics).__name__}")
     numbers = {}
@@ -55,7 +55,7 @@ def _metric(name: str, given: Any) -> float:
             "call its full_tensor() on every rank, and pass that"
         )
     if np.ma.is_masked(given) and given.size == 1:
-        return math.nan  # and not the 0.0 under the mask, which could be the best
+        return math.nan  # `item` would give 0.0, which could rank as the best
     is_one = hasattr(given, "item") and math.prod(getattr(given, "shape", ())) == 1
     value = given.item() if is_one and not getattr(given, "is_meta", False) else given
     if isinstance(value, Real):
@@ -103,7 +103,7 @@ class RankDocumentBuilder(CatalogBuilder[K]):
         self.values: dict[str, Json] = {}
 
     def add_value(self, number: int, tree: object) -> None:
-        """`tree` has plain values, and leaves from `array`."""
+        """Store value `number`. Its `tree` holds plain values, and leaves that `array` returned."""
         self.values[str(number)] = values.encode(tree)
 
     def build(self, table: bytes) -> RankDocument:
@@ -111,7 +111,11 @@ class RankDocumentBuilder(CatalogBuilder[K]):
 
 
 class ManifestBuilder(CatalogBuilder[K]):
-    """Set `tree` to the state's containers, around `Encoded` values and this builder's leaves."""
+    """Builds the manifest.
+
+    The caller sets `tree` to the state's containers. Their leaves are `Encoded` values, or what
+    `array`, `large_value` and `per_rank` returned.
+    """
 
     def __init__(
         self,
@@ -137,7 +141,7 @@ class ManifestBuilder(CatalogBuilder[K]):
         return self._sidecar("large", rank)
 
     def per_rank(self, ranks: Iterable[int]) -> SidecarNode:
-        """The leaf for a value of which each of these ranks' documents will hold its own."""
+        """The leaf for a per-rank value. Each of these ranks keeps its own in its document."""
         runs: list[list[int]] = []
         for rank in sorted(ranks):
             if runs and runs[-1][1] == rank:

@@ -20,7 +20,7 @@ crc32c = crc32.iscsi
 
 CHECKSUM = struct.Struct("<I")
 NO_TILE = 2**64 - 1
-_SEALED = 0x48674BC7  # the CRC32C of any bytes followed by their own
+_SEALED = 0x48674BC7  # the CRC32C of any bytes that end with their own CRC32C
 _PLACE = struct.Struct("<QQ")
 _IDENTITY = struct.Struct("<16sIQI")
 
@@ -61,7 +61,7 @@ def tiling_of(spec: ArraySpec, position: Shape) -> Tiling:
     return _tiling(spec, spec.grid.box(position).size)
 
 
-@lru_cache(maxsize=1024)  # an array may have more chunks than this, but has few sizes of them
+@lru_cache(maxsize=1024)  # by size too, since an array's many chunks have few distinct sizes
 def _tiling(spec: ArraySpec, held: Shape) -> Tiling:
     padded, itemsize, indexed = spec.padded(held), spec.dtype.itemsize, spec.tile is not None
     tile = padded if spec.tile is None else spec.tile

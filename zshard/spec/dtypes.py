@@ -143,7 +143,7 @@ def option(value: object) -> DType:
         aliases = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "half": "float16"}
         return named(aliases.get(name, name))
     with suppress(TypeError, ValueError):
-        if value is not None:  # which NumPy takes for float64
+        if value is not None:  # NumPy would take None for float64
             return of_numpy(np.dtype(value))  # type: ignore[call-overload]
     raise UnsupportedValueError(f"dtype={value!r} is not a dtype")
 

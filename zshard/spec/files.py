@@ -60,7 +60,7 @@ def objection_to(name: str) -> str | None:
 
 
 def _folded(name: str) -> str:
-    """Some file systems take names for one if they differ only in case, or in Unicode's form."""
+    """A name as some file systems compare it: ignoring case and Unicode normalization."""
     return unicodedata.normalize("NFD", name).casefold()
 
 

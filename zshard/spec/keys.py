@@ -71,7 +71,7 @@ def is_safe(folder: str) -> bool:
     return _SAFE_KEY.fullmatch(folder) is not None
 
 
-@lru_cache(maxsize=256)  # a path's levels are escaped to measure it, and again to name it
+@lru_cache(maxsize=256)  # `Folders.array` escapes each level twice
 def escape(level: str) -> str:
     text = quote(level, safe="=,@", errors="surrogatepass").replace("~", "%7E") or "%"
     if _RESERVED.match(text):

@@ -37,7 +37,7 @@ class ArrayEntry(NamedTuple):
     framework: Framework
     scope: int
     first: int
-    reused: Identity | None = None  # that of its first chunk, if an earlier save wrote them
+    reused: Identity | None = None  # its first chunk's identity, if an earlier save wrote it
 
     def number(self, position: Shape) -> int:
         return self.first + flat_index(position, self.spec.grid.counts)
@@ -57,7 +57,7 @@ class Catalog:
     """The arrays of one document: the manifest (scope 0), or a rank's (scope rank + 1)."""
 
     def __init__(self, save_id: str = "", scope: int = 0) -> None:
-        """Only a rank's needs the save id, which is in the names of its folders."""
+        """Only a rank's catalog needs `save_id`, which is part of its folders' names."""
         self.entries: list[ArrayEntry] = []
         self.chunks = 0
         self.scope = scope
@@ -116,7 +116,7 @@ class Catalog:
 
 @lru_cache(maxsize=256)
 def _spec(text: str) -> ArraySpec:
-    """One object for every checkpoint of a run, so that what follows from it stays worked out."""
+    """Cached, so that a run's checkpoints share one spec object and its cached properties."""
     return ArraySpec.from_json(json.loads(text))
 
 
@@ -136,7 +136,7 @@ class Manifest(NamedTuple):
     text_keys: bool
     files: tuple[FileEntry, ...] = ()
     metrics: Json = None
-    hashes: tuple[str | None, ...] = ()  # of each array's elements, or of none
+    hashes: tuple[str | None, ...] = ()  # one for each array, or else empty
 
     def encode(self) -> bytes:
         reused = [
@@ -254,7 +254,7 @@ def _joined(fields: dict[str, str]) -> str:
 
 
 def is_bare_zarr(data: bytes) -> bool:
-    """Whether this zarr.json is sound, and someone else's. `zarr.open` leaves such files."""
+    """Whether this is a valid zarr.json that zshard did not write, such as `zarr.open` leaves."""
     if b'"save_id"' in data and b'"checksum"' in data:
         return False
     try:

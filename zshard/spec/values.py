@@ -93,7 +93,7 @@ def _write_time(value: datetime.datetime | datetime.time) -> str:
 
 
 def _write_numpy_scalar(scalar: np.generic) -> Json:
-    array = np.asarray(scalar)  # in which even an empty string has a size
+    array = np.asarray(scalar)  # in an array, even an empty string's dtype has a size
     return [dtypes.of_numpy(array.dtype).name, _to_base64(array.tobytes())]
 
 
@@ -121,7 +121,7 @@ def _read_torch(parts: Json) -> TorchValue:
     raise ValueError(f"unknown torch value {parts!r}")
 
 
-# Each type's tag, and its way to and from the JSON under the tag.
+# For each type: its tag, a function to the JSON under the tag, and a function back.
 _SIMPLE: dict[type, tuple[str, Callable[[Any], Json], Callable[[Json], object]]] = {
     int: ("int", hex, lambda text: int(text, 16)),
     float: ("float", _float_text, _text_float),
@@ -163,7 +163,8 @@ def _factory_name(mapping: defaultdict[object, object]) -> list[str | None]:
     return [factory and factory.__name__]
 
 
-# Types made of other values: the tag, the values that lead its list, and the way back.
+# For each type that is made of other values: its tag, a function that gives the values to store
+# before its members, and a function that makes it again from the whole list.
 _COMPOSITE: dict[type, tuple[str, Callable[[Any], list[Any]], Callable[[list[Any]], Any]]] = {
     dict: ("dict", lambda _: [], _pairs),
     Counter: ("Counter", lambda _: [], lambda flat: Counter(_pairs(flat))),

@@ -44,16 +44,20 @@ def _new_path(tree: Tree, known: Mapping[str, Path], name: str) -> Path:
 
 
 def _key_among(members: Iterable[tuple[Hashable, Tree]], level: str) -> Hashable:
-    """A number joins numbers as one. An optimizer would ignore the state of parameter "3"."""
+    """The key for a new level: an int if it is a number and the group has int keys.
+
+    An optimizer would ignore the state of parameter 3 if its key were the string "3".
+    """
     if level.isdecimal() and str(int(level)) == level:
         return int(level) if any(isinstance(key, int) for key, _ in members) else level
     return level
 
 
 def edited(tree: Tree, changes: Mapping[Path, object], *, may_shorten: bool = True) -> Tree:
-    """A copy that shares all that does not change. A group that loses all its members goes too.
+    """A copy with the changes, which shares all else. A group that loses all its members goes too.
 
-    Without `may_shorten`, a list that loses its last members is treated as one with a gap.
+    A list with a gap becomes a dict by position. Without `may_shorten`, so does a list that loses
+    only its last members.
     """
     result = _edited(tree, changes, may_shorten) if changes else tree
     return Group() if result is DROPPED else result

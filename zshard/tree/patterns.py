@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 # A character that glob.escape put in brackets; a wildcard or a set; or plain text.
 _TOKEN = re.compile(r"\[([*?\[])\]|([*?]|\[!?+\]?+[^\]]*\])|([^*?\[]+|\[)")
-_FEW = 64  # so many runs are quicker to look for than to look up
+_FEW = 64  # up to this many runs, it is quicker to search a name for each than to index it
 
 
 class Prefixes:
@@ -18,7 +18,7 @@ class Prefixes:
         self._lengths = sorted(set(map(len, self._prefixes)), reverse=True)
 
     def of(self, name: str) -> Iterator[str]:
-        """Those that start a name, longest first."""
+        """The prefixes that `name` starts with, longest first."""
         starts = (name[:length] for length in self._lengths if length <= len(name))
         return (start for start in starts if start in self._prefixes)
 

@@ -93,7 +93,7 @@ def _differing_starts(old: str, new: str) -> tuple[str, str]:
 
 
 def _respell(path: Path, name: str) -> Path:
-    """The path for a new name. Levels at either end that read the same keep their typed keys."""
+    """The path for a new name. Unchanged levels at its start and end keep their keys' types."""
     head: list[Hashable] = []
     tail: list[Hashable] = []
     keys = list(path)

@@ -24,7 +24,7 @@ class Excluding:
 
 Select = str | Iterable[str] | Callable[[str], object] | Excluding | None
 
-# The patterns that have matched nothing, in which None stands for a function.
+# The patterns that have matched nothing. None stands for a select= function.
 Unmatched = list[str | None]
 
 _DROPPED = object()
@@ -52,9 +52,9 @@ class _ByPatterns:
 
 
 class _ByFunction:
-    """A function is asked only about leaves: "no bias in its name" is true of most groups.
+    """A select= function. It is asked only about leaves, and a tensor subclass counts as one.
 
-    A tensor subclass is one leaf to it, as a plain tensor would be.
+    Asking about groups would select too much: "bias" not in name is true of most groups.
     """
 
     def __init__(self, function: Callable[[str], object]) -> None:
@@ -195,7 +195,7 @@ def _prune(chooser: _ByPatterns | _ByFunction, node: Tree, path: Path, chosen: b
     members = [] if is_leaf else list(trees.children(node) or ())
     if path and chooser.chooses(trees.name_of(path), node, bool(members)):
         chosen = True
-    # Below a chosen group there is nothing to learn, except that another pattern matches too.
+    # All of a chosen group is kept. It is walked only to see whether other patterns match in it.
     if not members or (chosen and not chooser.unmatched):
         return node if chosen else _DROPPED
     pruned = [(key, _prune(chooser, m, trees.descend(path, key), chosen)) for key, m in members]

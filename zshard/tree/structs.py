@@ -20,7 +20,7 @@ _Struct = TypeVar("_Struct")
 @lru_cache(maxsize=1024)
 def is_struct_type(kind: type) -> bool:
     """Whether it is a dataclass or a namespace. zshard's own dataclasses are markers, not data."""
-    if issubclass(kind, (Enum, Mapping, list, tuple, set)):  # these are more than their fields
+    if issubclass(kind, (Enum, Mapping, list, tuple, set)):  # these hold more than their fields
         return False
     if dataclasses.is_dataclass(kind):
         return not kind.__module__.startswith("zshard.")
@@ -29,7 +29,7 @@ def is_struct_type(kind: type) -> bool:
 
 
 def is_struct(value: object) -> bool:
-    """An object with a state dict says for itself what is to be saved."""
+    """False for an object with a state dict, which is saved through that and not by its fields."""
     kind: type = type(value)
     return is_struct_type(kind) and not is_stateful(value)
 
@@ -54,7 +54,7 @@ def declared_names(kind: type) -> list[str] | None:
 
 
 def fields_of(struct: object) -> dict[str, object]:
-    """Those that have a value, which a field with `init=False` need not."""
+    """A struct's fields by name. One with `init=False` may be unset, and is then left out."""
     if (names := declared_names(type(struct))) is None:
         return dict(vars(struct))
     return {name: getattr(struct, name) for name in names if hasattr(struct, name)}
@@ -81,14 +81,14 @@ def blank(kind: type[_Struct]) -> _Struct:
 
 
 def other_attributes(struct: object) -> dict[str, object]:
-    """Those that are not fields, and so are not stored."""
+    """A dataclass's attributes that are not fields, and so are not stored."""
     if (names := declared_names(type(struct))) is None:
         return {}
     return {k: value for k, value in getattr(struct, "__dict__", {}).items() if k not in names}
 
 
 def with_fields(struct: _Struct, fields: Mapping[str, object]) -> _Struct:
-    """A changed copy. `dataclasses.replace` would run `__post_init__` on finished values."""
+    """A copy with these fields set. `dataclasses.replace` would run `__post_init__` again."""
     return set_fields(copy.copy(struct), fields)
 
 

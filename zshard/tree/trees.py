@@ -17,7 +17,7 @@ SUBCLASS = "__subclass__"  # the key of a tensor subclass's description, beside 
 
 
 class Group(dict[Any, Tree]):
-    """A dict that is taken key by key even when it holds no tensors, and is never one value.
+    """A dict whose members are always saved and loaded one by one, even if none is a tensor.
 
     Modules, optimizers and containers that `select` has pruned are groups.
     """
@@ -48,7 +48,7 @@ _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
 def children(node: Tree) -> Iterable[tuple[Hashable, Tree]] | None:
-    """A container's keys and members, or None for a leaf. A run of scalars is one leaf."""
+    """A container's keys and members, or None for a leaf. A sequence of scalars is one leaf."""
     if type(node) in DICTS:
         items: Iterable[tuple[Hashable, Tree]] = node.items()
         return items
@@ -64,7 +64,7 @@ def is_subclass(node: Tree) -> bool:
 
 
 def is_flat_dict(node: Tree) -> TypeGuard[dict[object, object]]:
-    """Whether it is a dict of only scalars and tuples of them, as settings are."""
+    """Whether it is a dict of only scalars and tuples of scalars, like an optimizer's settings."""
     return type(node) is dict and all(
         type(member) in _SCALARS or (type(member) is tuple and children(member) is None)
         for member in node.values()

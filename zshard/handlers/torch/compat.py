@@ -60,7 +60,7 @@ def wraps_tensors(tensor: torch.Tensor) -> bool:
 
 
 def _caches(wrapper: torch.Tensor) -> tuple[str, ...]:
-    """torchao's weights may keep a scale for the next all-gather, and otherwise work one out."""
+    """The attributes that are only caches. torchao may cache a scale for the next all-gather."""
     name, homes = "_precomputed_scale", (kind.__module__ for kind in type(wrapper).__mro__)
     is_cached = hasattr(wrapper, name) and any(home.startswith("torchao.") for home in homes)
     return (name,) if is_cached else ()
@@ -142,7 +142,7 @@ def dtensor_spec(tensor: DTensor) -> DTensorSpec:
 
 
 def split_orders(spec: DTensorSpec) -> tuple[SplitOrder, ...]:
-    """The orders that the placements do not already express. Older torch records none."""
+    """The split orders that the placements do not already express. Older torch records none."""
     orders: tuple[SplitOrder, ...] = getattr(spec, "shard_order", None) or ()
     # torch 2.10 also records the order that a strided shard stands for, which must not apply twice.
     may_repeat = orders and getattr(spec, "use_strided_shard_as_shard_order", True)
@@ -177,7 +177,7 @@ class _Wrapper(NamedTuple):
 
 EXTRA_STATE = "_extra_state"
 
-# Known by type, because a model may have a real child named `module`.
+# Wrappers are recognised by type, because a model may have a real child named `module`.
 _MODULE_WRAPPERS = (
     _Wrapper("torch.nn.parallel", "DistributedDataParallel", "module"),
     _Wrapper("torch.nn.parallel", "DataParallel", "module"),
@@ -253,7 +253,8 @@ def without_fabric(module: nn.Module) -> nn.Module:
     return module
 
 
-# Loading code. That of wrappers, sharding, lazy layers and norm layers changes no stored value.
+# Loading code. The code of wrappers, sharding, lazy layers and norm layers changes no stored value,
+# and so does not count as custom.
 
 _PLAIN_LOADERS = frozenset(
     kind._load_from_state_dict
@@ -273,7 +274,7 @@ def _is_plumbing(hook: object) -> bool:
 
 
 def _function(method: object) -> object:
-    """Asking the instance for a method also finds one that was patched onto it."""
+    """The function behind a method. Callers take it from the instance, which may be patched."""
     return getattr(method, "__func__", method)
 
 
@@ -341,7 +342,7 @@ def before_post_hooks(module: nn.Module, first: PostHook) -> Iterator[list[Calla
         yield [partial(hook, module, no_keys) for hook in held.values()]
 
 
-# For each module by name, what its loader is told about the state dict: above all, its version.
+# For each module by name, what its loader is told about the state dict, chiefly its version.
 Metadata = dict[str, dict[str, object]]
 
 
@@ -373,9 +374,9 @@ def unobserved() -> AbstractContextManager[None]:
 
 
 def drop_weak_references(layer: nn.RNNBase) -> Callable[[], None]:
-    """A recurrent layer's weak references to its weights stop `swap_tensors`.
+    """Drop a recurrent layer's weak references to its weights, which make `swap_tensors` fail.
 
-    The result makes them again.
+    Returns a function that makes them again.
     """
     layer._flat_weight_refs = []
     return layer._init_flat_weights
@@ -409,7 +410,7 @@ class FlatMember(NamedTuple):
 
 
 def flat_handle(module: nn.Module) -> FlatParamHandle | None:
-    """What manages the flat parameter of an FSDP1 wrapper, if it is one and has one."""
+    """The handle of an FSDP1 wrapper's flat parameter, or None if the module has none."""
     if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
         return module._handle  # type: ignore[return-value]
     return None

@@ -45,8 +45,9 @@ from zshard.tree import trees
 class CustomLoad:
     """One module's load.
 
-    `spare` are the stored names that no target has, but that a loader may take. It need not take
-    those that are `optional`, which may be another stage's, but `warn_of` those are then named.
+    `spare` has the stored names that have no target, but that a loader may take. Those in
+    `optional` may belong to another pipeline stage, so it is no error if no loader takes them. If
+    they are also in `warn_of`, the user is then warned.
     """
 
     def __init__(
@@ -60,7 +61,8 @@ class CustomLoad:
         self._unplaced: list[str] = []  # the names that no loader took
         context = targets.context
         for name, target in targets.entries.items():
-            # A loader may look at a frozen parameter's value, though no copy of it is made.
+            # A custom loader is shown a frozen parameter's stored value, though it is never copied
+            # in.
             is_seen = name.startswith(targets.custom) and name not in targets.offloaded
             stored = lookup(targets.stored, name)
             if stored is not ABSENT and (is_seen or name not in targets.frozen):
@@ -135,7 +137,7 @@ class CustomLoad:
                 self._check(name, target, stored)
 
     def _is_resized(self, name: str, target: object, stored: object) -> bool:
-        """Only where no loader would see it, since a loader may convert shapes in its own way."""
+        """Whether resize= applies. Never under a custom loader, which may convert shapes itself."""
         targets = self._targets
         if not targets.context.resizing.is_on or name.startswith(targets.custom):
             return False
@@ -154,7 +156,10 @@ class CustomLoad:
             targets.context.misfit((*targets.path, name), stored, wanted)
 
     def _require_scales(self) -> None:
-        """The load's own check of this comes too late, if a hook waits for the weights."""
+        """Report quantized weights that would be cast without their scales.
+
+        The load checks this too, but only after the hooks, which may already have read the weights.
+        """
         targets = self._targets
         arrays = {name: each for name, each in self._stored.items() if isinstance(each, Array)}
         chosen = {array.name for array in arrays.values()}
@@ -207,7 +212,7 @@ class CustomLoad:
         problems.other_stages += map(self._targets.full_name, skipped)
         if len(self._optional) > len(self._optional.intersection(self._unplaced)):
             self._targets.context.found += 1
-        values.clear()  # a stand-in that is still in use after this is one that the module kept
+        values.clear()  # any stand-in that outlives this is one that the module kept
         deferred.hand_over()
 
     def _left(self, loaded: set[str]) -> set[str]:
@@ -219,7 +224,7 @@ class CustomLoad:
         return left | {n for n in targets.entries if n not in loaded and not targets.is_wanted(n)}
 
     def _present_values(self, deferred: DeferredReads, left: set[str]) -> dict[str, object]:
-        """A loader may insist on a value that is not to be loaded, so it gets the present one."""
+        """The present values of entries that are not loaded, since a loader may require them."""
         targets, values = self._targets, dict[str, object]()
         given = self._stored.keys() | self._bound.keys()
         names = [
@@ -257,7 +262,7 @@ class CustomLoad:
                 wants_torch = trees.holds(target, torch.is_tensor) and not has_numpy
                 values[name] = read_now(stored, framework="torch" if wants_torch else None)
         for name, finish in self._bound.items():
-            if not is_sharded_tensor(value := finish()):  # one of those is already filled
+            if not is_sharded_tensor(value := finish()):  # a ShardedTensor is already filled
                 values[name] = value
         values |= self._present_values(deferred, left)
         order = {name: place for place, name in enumerate(targets.stored)}
@@ -300,7 +305,7 @@ class CustomLoad:
         else:
             if deferred.failure is not None:
                 raise deferred.failure
-            if strict:  # whatever is left, an override of load_state_dict has chosen to allow
+            if strict:  # it did not raise, so an override of load_state_dict allows the rest
                 problems.forgiven += map(self._targets.full_name, unknown)
                 return [], []
         return missing, unknown
@@ -340,7 +345,7 @@ class CustomLoad:
                         target.copy_(value)
             deferred.flush()
             now = targets.adapter.state().entries | targets.unsaved
-            # A target that was only a copy has taken the value in vain.
+            # An entry that was only a copy of the module's tensor has not changed the module.
             return [name for name in names if not _holds(now.get(name), values[name])]
 
 
@@ -383,7 +388,7 @@ def _is_equal(own: object, value: object) -> bool:
 
 
 def _complaints(error: Exception, targets: ModuleTargets, told: bool) -> Iterable[str]:
-    """What a loader has raised, without the missing and unknown names if those are `told`."""
+    """The lines of a loader's error. With `told`, missing and unknown names are left out."""
     who = repr(trees.name_of(targets.path)) if targets.path else "the module"
     _, *lines = str(error).split("\n\t")
     if not lines:

@@ -39,7 +39,7 @@ def _instances(kind: TypeName) -> list[Any]:
     classes: list[type] = [] if found is None else [found]
     for base in classes:  # the list grows as it is walked
         classes += base.__subclasses__()
-    # Unlike get_objects, this gets hold of no tuple that another thread is still building.
+    # gc.get_objects could return a tuple that another thread is still building, which is unsafe.
     return [each for each in gc.get_referrers(*classes) if type(each) in classes] if classes else []
 
 
@@ -67,7 +67,7 @@ def refuse_if_partitioned(name: str, tensor: torch.Tensor) -> None:
             raise _partitioned(name)
     elif _is_empty_vector(tensor) and (partitioner := sys.modules.get(_PARTITIONER)):
         known = _zero3_parameters(partitioner.Init.param_id)
-        # Each forward gives a parameter a new empty storage, and then only the name tells.
+        # Each forward gives a parameter a new empty storage, so the name is checked as well.
         if re.split("[./]", name)[-1] in known.names or any(
             compat.storage_id(each) == compat.storage_id(tensor) for each in known.by_id.values()
         ):
@@ -85,8 +85,9 @@ class _Zero3Parameters(NamedTuple):
 
 @lru_cache(maxsize=1)
 def _zero3_parameters(count: int) -> _Zero3Parameters:
-    """`count` is how many ZeRO-3 has made, so the search is repeated only when there are more."""
-    # A model that zero.Init has partitioned may have no engine yet, but it has torch's layers.
+    """Find ZeRO-3's parameters. `count` is how many it has made, and is the key of the cache."""
+    # A model that zero.Init has partitioned may have no engine yet, so the search would miss it. It
+    # still has the names of torch's own layers.
     found = _Zero3Parameters({"weight", "bias"} if count else set(), WeakValueDictionary())
     for parameters in _instances(_ZERO3_PARAMETERS) if count else ():
         for name, tensor in parameters.items():
@@ -97,7 +98,7 @@ def _zero3_parameters(count: int) -> _Zero3Parameters:
 
 
 class MasterWeights:
-    """The memory that DeepSpeed's optimizers overwrite at each step, as it is during one load."""
+    """The storages that DeepSpeed's optimizers overwrite at each step, found for each load."""
 
     def __init__(self) -> None:
         self._storages = {

@@ -62,7 +62,10 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 def _loses_values(source: torch.Tensor, dtype: torch.dtype, is_stored: bool) -> bool:
-    """Floats may round, but not overflow. Any other value must stay exact, if it is as stored."""
+    """Whether a cast loses values. Floats may round, but not overflow.
+
+    Any other type must stay exact, but is checked only if the value is a stored one.
+    """
     if source.is_floating_point() and dtype.is_floating_point:
         if torch.finfo(dtype).max >= torch.finfo(source.dtype).max:
             return False
@@ -83,7 +86,7 @@ def _is_swapping_load(
 
 
 class DeferredReads(TorchFunctionMode):
-    """`reads` are those of the rest of the state, which run early if a target of theirs is used."""
+    """`reads` are the rest of the load's. They run early if a loader uses one of their targets."""
 
     def __init__(self, reads: PendingReads, protection: Protection, misfits: list[str]) -> None:
         super().__init__()
@@ -110,7 +113,7 @@ class DeferredReads(TorchFunctionMode):
         local = local_of(tensor)
         nbytes = local.untyped_storage().nbytes()
         if not local.is_cpu:
-            local.untyped_storage().resize_(0)  # only host memory is free until it is touched
+            local.untyped_storage().resize_(0)  # untouched pages cost nothing only on the host
         self._unused[storage_of(tensor)] = _StandIn(name, source, tensor, nbytes)
         return tensor.detach()
 
@@ -126,7 +129,7 @@ class DeferredReads(TorchFunctionMode):
             self._run_early(reads)
 
     def hand_over(self) -> None:
-        """Leave the copies that were put off to the other reads, and read what a module kept."""
+        """Add the postponed copies to the load's reads, and read stand-ins that a module kept."""
         self._plan_copies(self._reads)
         unread = [each for each in self._unused.values() if not each.is_read]
         self._read([e for e in unread if not compat.release_unless_shared(local_of(e.tensor))])

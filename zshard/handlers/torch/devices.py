@@ -75,7 +75,7 @@ class TorchDevice:
                 for source, box, out in copies:
                     source.queue_copy(box, out)
             yield
-        finally:  # after a failure too, or a copy could land in memory that has been freed
+        finally:  # wait after a failure too, or a copy could land in freed memory
             self.synchronize()
 
     def synchronize(self) -> None:
@@ -83,7 +83,8 @@ class TorchDevice:
             self.stream.record().synchronize()
 
 
-# By process too, since a forked child may neither use nor free its parent's streams and events.
+# The key has the process id, since a forked child may neither use nor free its parent's streams and
+# events.
 _devices: dict[tuple[int, torch.device], TorchDevice] = {}
 
 
@@ -140,7 +141,7 @@ class DeviceBuffer:
         if source.is_contiguous() and not self._is_lazy:
             stream.copy(target, source)
             return
-        # These are first gathered on the device, which may have room for no more than a window.
+        # torch first makes such a tensor contiguous on the device, so it goes a window at a time.
         for window in Box.whole(box.size).split(WINDOW // out.itemsize):
             stream.copy(target[window.slices], self._resolved(source[window.slices]))
 

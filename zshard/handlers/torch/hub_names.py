@@ -39,7 +39,10 @@ class HubNames:
         return loading.rename_source_key(name, *rules, self._model.base_model_prefix, self._shapes)
 
     def are_used_in(self, stored: Mapping[str, object]) -> bool:
-        """Whether anything fits only by the table. A model's own names must not go through it."""
+        """Whether the stored names are the hub's: some tensor fits the model only once converted.
+
+        A checkpoint that has the model's own names must not be converted.
+        """
         same_names: dict[str, str] = {}
         for name in sorted(stored, key=loading.dot_natural_key):
             own, _ = self._renamed(name, by_table=False)
@@ -49,7 +52,8 @@ class HubNames:
                     return True
                 if new in self._shapes and pattern is not None:
                     same_names[name] = own
-        # Only shapes can show whether these are a hub's, and a tensor to be resized fits neither.
+        # These names are the same on the hub and in the model, so only their shapes show which they
+        # are. A tensor that is to be resized has neither shape.
         for name, own in same_names.items():
             made = self.to_model({name: stored[name]}, by_table=True).get(own)
             if isinstance(leaf := stored[name], Array) and not fits(made, self._shapes[own]):
@@ -72,7 +76,7 @@ class HubNames:
         return places
 
     def to_model(self, stored: Mapping[str, object], *, by_table: bool) -> dict[str, object]:
-        """What has no place in the model keeps its value, under the name that it would have."""
+        """The stored values under the model's names. Those with no place in it are kept too."""
         found: list[tuple[str, object]] = []
         pending: dict[str, Any] = {}
         lists: dict[tuple[str, str], list[str]] = {}
@@ -136,7 +140,7 @@ def _array_of(made: ViewTensor | Collection[ViewTensor]) -> Array:
 
 @contextmanager
 def _own_classes(model: PreTrainedModel) -> Iterator[None]:
-    """FSDP2 gives a module a new class, which transformers would take for one that has no rules."""
+    """Undo FSDP2's change of class for a while, since transformers finds its rules by class."""
     with ExitStack() as stack:
         for module in model.modules():
             sharded = type(module)

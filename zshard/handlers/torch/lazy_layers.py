@@ -24,7 +24,7 @@ def is_lazy(value: object) -> TypeGuard[UninitializedParameter | UninitializedBu
 def give_shapes(
     adapter: ModuleAdapter, stored: object, undo: ExitStack, frozen: Container[str]
 ) -> None:
-    """Materialise each uninitialised tensor that is stored. `undo` learns how to take that back.
+    """Materialise each uninitialised tensor that is stored, and tell `undo` how to reverse that.
 
     This cannot wait for the checks, since an optimizer's state is checked against these shapes.
     """

@@ -33,7 +33,7 @@ class Link:
         self._group, self._timeout = group, timedelta(seconds=seconds)
 
     def allocate(self, size: int, spare: int) -> NDArray:
-        """The buffer to swap from and into. A swap moves at most `spare` bytes more."""
+        """The buffer to swap from and into. A swap may move up to `spare` bytes beyond its size."""
         return own_pages(size)
 
     def connect(self) -> None:
@@ -42,7 +42,7 @@ class Link:
     def swap(
         self, target: int, outgoing: Sequence[NDArray], source: int, incoming: Sequence[NDArray]
     ) -> None:
-        """Send to one rank while receiving from another. If one is lost, the other is served."""
+        """Send to one rank while receiving from another. If one fails, the other goes on."""
         lost: list[RankTimeoutError] = []
 
         def attempt(rank: int, step: Callable[[], dist.Work | bool | None]) -> object:
@@ -115,7 +115,7 @@ class DeviceLink(Link):
 
 
 def link_for(group: object, seconds: float) -> Link:
-    """Call it on the program's own thread, whose current device is the rank's."""
+    """A group's link. Call it on the program's own thread, whose current device is the rank's."""
     group = group or dist.group.WORLD
     assert isinstance(group, dist.ProcessGroup)
     devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]

@@ -26,7 +26,7 @@ COUNTER = "num_batches_tracked"  # norm layers of old versions of torch have non
 
 
 class ModuleTargets:
-    """What one module offers to a load."""
+    """The tensors and other entries of one module that a load can fill."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class ModuleTargets:
         return name in self.entries and name not in self.stored and self.is_wanted(name)
 
     def bind_value(self, name: str, target: object, stored: object) -> Finish:
-        """Bind extra state, or the like: what was saved comes back, and the target is unchanged."""
+        """Bind an entry such as extra state. It gets a new value, and the target is unchanged."""
 
         def offer(above: Path, below: Path, leaf: object) -> object:
             below = (*above, *below)
@@ -116,7 +116,7 @@ class ModuleTargets:
         return self.context.bind(offered, stored, (*self.path, name), loose=True)
 
     def free_recurrent_layers(self) -> list[Callable[[], None]]:
-        """Let their weights leave the meta device. The result is to be called once they have."""
+        """Let recurrent layers' weights leave the meta device. Call the results once they have."""
         renewals = [
             compat.drop_weak_references(module)
             for module in self.adapter.submodules.values()

@@ -82,7 +82,7 @@ class ModuleHandler(MergeableHandler[nn.Module]):
             ]
             foreign = stages.of_other_stages([each.adapter], names, alone and len(modules) == 1)
             foreign -= each.unsaved.keys()
-            # A name that is only another of this rank's stages' is for that one to report.
+            # A name that belongs to another of this rank's stages is left for that stage to report.
             offered.update(name for name in names if name in elsewhere or name not in foreign)
             load = CustomLoad(each, names, foreign, warn_of=elsewhere if alone else set())
             steps.append(load.restore)
@@ -102,7 +102,7 @@ class ModuleHandler(MergeableHandler[nn.Module]):
 
 
 def _report_code_under_fsdp1(targets: ModuleTargets) -> None:
-    """A flat shard is no parameter that a module's own code could load into."""
+    """Report custom loaders under FSDP1. They cannot run, since the targets are flat shards."""
     problems = targets.context.problems
     for prefix, module in targets.adapter.with_wrappers() if targets.adapter.flat else ():
         if not compat.has_custom_loader(module):

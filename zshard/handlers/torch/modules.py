@@ -100,7 +100,7 @@ class ModuleAdapter:
         return State(named, compat.metadata_of(entries))
 
     def frozen(self, entries: Mapping[str, object]) -> set[str]:
-        """The names of parameters that do not require grad, those that `entries` gives them too."""
+        """The names of parameters that do not require grad, and of their aliases in `entries`."""
         named = (*entries.items(), *self.own_tensors())
         flat = {name: part.requires_grad for part in self.flat for name in part.names}
         own = {n: t.requires_grad for n, t in named if isinstance(t, nn.Parameter)}
@@ -108,7 +108,7 @@ class ModuleAdapter:
         return frozen if self.flat else frozen | self._views_of(frozen, entries)
 
     def _views_of(self, names: set[str], entries: Mapping[str, object]) -> set[str]:
-        """The entries with names of their own that show only the memory of the named tensors."""
+        """The entries, such as renamed views, whose memory belongs only to the named tensors."""
         own = dict(self.own_tensors())
         renamed = {n: t for n, t in entries.items() if n not in own and isinstance(t, torch.Tensor)}
         if not renamed:
@@ -123,14 +123,14 @@ class ModuleAdapter:
         return bool(self.replicated(world_size)) or any(m.size() >= world_size for m in meshes)
 
     def own_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Every parameter and buffer by name, those that a state dict leaves out too."""
+        """Every parameter and buffer by name, including those that a state dict leaves out."""
         for prefix, module in self.submodules.items():
             for name, tensor in compat.direct_tensors(module):
                 if tensor is not None:
                     yield prefix + name, tensor
 
     def parameters(self) -> dict[int, list[Parameter]]:
-        """What each tensor that an optimizer may hold contains, by the tensor's id."""
+        """The parameters in each tensor that an optimizer may step, by the tensor's id."""
         found: dict[int, list[Parameter]] = {}
         for part in self.flat:
             for tensor, view in part.holders():

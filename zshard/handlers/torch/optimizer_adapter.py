@@ -70,13 +70,14 @@ class OptimizerAdapter:
         packed = map(settings_of, self._packed_groups)
         if self.optimizer is self.stepper:
             self.settings = list(packed)
-        else:  # a scheduler changes the outer groups, and the inner ones follow a step later
+        else:  # the outer groups win: a scheduler changes them a step before the inner ones
             self.settings = [a | b for a, b in zip(packed, self.settings, strict=True)]
 
     def lacking_settings(self, stored: Mapping[str, object]) -> set[str]:
-        """The settings that show another kind of optimizer to have saved a group.
+        """The settings that this optimizer needs and `stored` lacks, as when another kind saved it.
 
-        Only torch's own are known. Numbers tell them apart, since flags differ between versions.
+        It checks only torch's own optimizers, and only numbers, since flags differ between
+        versions.
         """
         defaults = self.stepper.defaults if self.is_torchs else {}
         lacking = {k for k, v in defaults.items() if type(v) in (int, float, tuple)} - stored.keys()
@@ -100,7 +101,7 @@ class OptimizerAdapter:
         groups = zip(self.optimizer.param_groups, self.stepper.param_groups, strict=True)
         for index, (outer, inner) in enumerate(groups):
             outer.update(settings_of(inner))
-            # What neither the checkpoint nor the optimizer supplied, a scheduler may still need.
+            # Put back the settings that the load dropped, since a scheduler may still need them.
             for key, value in before[index].items() if index < len(before) else ():
                 inner.setdefault(key, value)
 
@@ -111,7 +112,8 @@ class OptimizerAdapter:
                 del group[key]
             for key, value in loaded.items():
                 old = group.get(key)
-                # A captured graph may refer to the old tensor, and so may another group.
+                # A tensor is filled in place, since a captured graph may refer to it. If groups
+                # share one and now need different values, only the first keeps it.
                 if _are_alike(old, value) and sources.setdefault(id(old), value) is value:
                     group[key].detach().copy_(value)
                 else:
@@ -128,7 +130,8 @@ class OptimizerAdapter:
         ]
         stored = {**extra, "state": state, "param_groups": groups}
         try:
-            # A loader may tell an old version by what is absent, so it first gets nothing else.
+            # The first try has only what was stored, since a loader may recognise an old version by
+            # the keys that it lacks.
             load_state_dict(self.stepper, trees.map_leaves(lambda _, leaf: leaf, stored))
         except MismatchError as error:
             padded = [own | group for own, group in zip(self._packed_groups, groups, strict=True)]

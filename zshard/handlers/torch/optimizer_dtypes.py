@@ -1,7 +1,7 @@
 """Keeps `Optimizer.load_state_dict` from casting moments to their parameter's dtype.
 
-torch casts the state that it finds under a parameter's number, and takes any other as it is. So a
-hook, which runs after the optimizer's own, files each state under the parameter itself.
+torch casts a state whose key is a parameter's number, and leaves any other as it is. So a hook,
+which runs after the optimizer's own hooks, replaces each number with the parameter itself.
 """
 
 from __future__ import annotations

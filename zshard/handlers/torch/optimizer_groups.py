@@ -55,7 +55,7 @@ def load_settings(
     loaded, order = list(own), []
     for index, found in sorted(by_group.items()):
         first, settings = found[0][0], _agreed(found, path, context)
-        if "initial_lr" in settings:  # a scheduler sets it, and only a scheduler minds the order
+        if "initial_lr" in settings:  # only a scheduler depends on the order, and it sets this key
             order.append(first.saved_index)
         unselected = {k: v for k, v in own[index].items() if not _covers(context, first.where, k)}
         loaded[index] = unselected | {
@@ -63,7 +63,8 @@ def load_settings(
             for key, value in settings.items()
         }
         if type(lr := loaded[index].get("lr")) is float and compat.low_bit(owners[index].stepper):
-            loaded[index]["lr"] = torch.tensor(lr, dtype=torch.float32)  # its step takes no other
+            # torchao's step needs lr as a tensor.
+            loaded[index]["lr"] = torch.tensor(lr, dtype=torch.float32)
         if lacking := owners[index].lacking_settings(loaded[index]):
             context.problems.misfits.append(
                 f"{name_of(path)!r} was saved by another kind of optimizer, which has no "
@@ -128,7 +129,7 @@ def _of_empty_groups(
 def origins_of_empty_groups(
     empty: Sequence[int], moves: Iterable[tuple[int, int]], saved_empty: Iterable[int]
 ) -> dict[int, int]:
-    """The index in the save of each empty group, which has no parameter to be known by.
+    """The saved index of each empty group, which cannot be found by its parameters' names.
 
     `moves` has the index of each other group, here and in the save. If those have kept their
     places, so have the empty ones. Otherwise the empty ones are paired in order.

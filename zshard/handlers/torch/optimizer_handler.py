@@ -41,7 +41,7 @@ class OptimizerHandler(MergeableHandler[Optimizer]):
     ) -> Finish:
         if context.index.adapter(OptimizerAdapter, target).goes_by_parameter:
             return super().bind(target, stored, path, context, loose)
-        # It makes its state as it steps, so what it has now says nothing of what is wanted.
+        # The stored structure decides, since a new optimizer has no state until it steps.
         own = context.index.include(path, target.state_dict())
         with inside_object(context):
             loaded = context.bind(own, stored, path, loose=True)
@@ -123,7 +123,7 @@ def _bind_extra(
 
 
 def _is_unsharded(member: Member) -> bool:
-    """Whether whole tensors will do as its state."""
+    """Whether this rank steps the whole parameter, so that its state is whole tensors."""
     is_local = member.optimizer.optimizer is member.optimizer.stepper
     return is_local and member.is_whole() and not tensors.is_distributed(member.tensor)
 

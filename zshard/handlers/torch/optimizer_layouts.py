@@ -20,7 +20,7 @@ class StoredOptimizer(NamedTuple):
     settings: object  # by parameter name
     empty_groups: dict[int, object]  # the settings of each, by its index in the save
     extras: object  # by the optimizer's index in a Merged
-    param_names: dict[int, object]  # those that replace a group's own, by its index here
+    param_names: dict[int, object]  # stored names that replace a group's own, by its index here
 
 
 class Unmatched(NamedTuple):
@@ -40,7 +40,11 @@ class _Entry(NamedTuple):
 def by_parameter(
     stored: Dict, members: list[Member], adapts: bool, section: Callable[[str], object]
 ) -> StoredOptimizer | Unmatched:
-    """`section` gives this rank's value for a stored key. With `adapts`, a loader can do more."""
+    """A stored optimizer by parameter name, whichever layout it has.
+
+    `section` gives this rank's value for a stored key. `adapts` says that the optimizer has its own
+    loader, which may be able to take a state that does not match.
+    """
     if not any(key in stored for key in (*SECTIONS, EMPTY_GROUPS, "extra")):
         is_flat = any(str(key).partition(".")[0] in SECTIONS for key in stored)
         if adapts and stored and not is_flat:
@@ -161,7 +165,7 @@ def _by_key(
 def _by_number(
     entries: list[_Entry], members: list[Member], adapts: bool
 ) -> list[_Entry | None] | Unmatched:
-    """Each member's entry: by param_names where those speak against the order, and else by it."""
+    """Each member's entry. They pair by position, unless param_names contradict that."""
     places = _places_by_name(entries, members)
     if _sizes(entries) == _sizes(members):
         if all(not found or index in found for index, found in enumerate(places)):

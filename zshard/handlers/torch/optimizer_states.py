@@ -52,14 +52,14 @@ class StateBinding:
     def __init__(
         self, context: LoadContext, path: Path, settings: list[ParamGroup], modules: list[str]
     ) -> None:
-        self._modules = modules  # the names of those in the state
+        self._modules = modules  # the names of the modules in the state
         self._context, self._path, self._settings = context, (*path, "state"), settings
         self._dicts: dict[int, _TensorState] = {}  # by the stepped tensor's id
         self._others: list[tuple[Member, Finish]] = []  # states that are not dicts
         self._absent: list[Member] = []
         # The tensors to fill, by the stepped tensor's id and then by field or by stored array.
         self._targets: dict[tuple[int, Path | Array], torch.Tensor] = {}
-        self._sources: dict[int, Array] = {}  # what fills each tensor that was here, by its id
+        self._sources: dict[int, Array] = {}  # the array that fills each existing tensor, by its id
         self._first_states: dict[int, object] = {}  # from trial steps, by the stepped tensor's id
 
     def add(self, member: Member, stored: object) -> None:
@@ -99,7 +99,8 @@ class StateBinding:
             return self._bind_composite(member, current, stored, where, field)
         if type(stored) is RankValues:
             stored = self._context.for_this_rank(stored, where, learned=True)
-        # A plain tensor replaces a composite, as it keeps its dtype where the target has another.
+        # A stored plain tensor replaces a composite target, just as a new moment has the stored
+        # dtype.
         if current is ABSENT or (tensors.is_composite(current) and isinstance(stored, Array)):
             current = None
         elif _is_object_with_state(current) or retyping.is_typed(current):
@@ -161,7 +162,8 @@ class StateBinding:
             wanted = f"state for a parameter of shape {member.parameter.shape}"
             context.misfit(where, stored, wanted)
             return current
-        # An earlier parameter of a flat tensor may have made it, or a field that is tied to this.
+        # The tensor may exist already: for an earlier parameter of the same flat tensor, or for a
+        # field that is tied to this one.
         tensor = self._targets.get((owner, field))
         if tensor is not None and not mirrors:
             return tensor

@@ -25,7 +25,10 @@ from zshard.tree.trees import Path, name_of
 
 
 def to_save(optimizer: Optimizer, name: str, moment: torch.Tensor) -> object:
-    """torchao quantizes each shard or not by its size, and all must be stored in one way."""
+    """A moment as it is to be saved.
+
+    torchao quantizes only the shards that are large enough, but all must be stored in one way.
+    """
     if tensors.is_dtensor(moment) and (low_bit := compat.low_bit(optimizer)):
         part = LocalPart.of(name, moment)
         if not part.is_even and any(map(low_bit.quantizes, part.shard_shapes)):
@@ -41,9 +44,9 @@ def bind_low_bit(
     path: Path,
     context: LoadContext,
 ) -> Finish:
-    """A moment of one of torchao's optimizers, whose step takes any mix of quantized and plain.
+    """Bind a moment of a torchao optimizer, whose step takes both quantized and plain moments.
 
-    A shard that cannot keep the stored blocks gets the very values that they stand for, as float32.
+    A shard that cannot keep the stored blocks gets their exact dequantized values, as float32.
     """
     context.found += 1
     device = allocation.home_device(parameter, context.reads.device)
@@ -100,7 +103,10 @@ def _keeps_blocks(
     composite: subclass_storage.StoredComposite,
     low_bit: LowBit,
 ) -> bool:
-    """Equal shards all get the same answer, and unequal ones one that `to_save` can foresee."""
+    """Whether this rank's moment can stay quantized.
+
+    Equal shards all get the same answer. Unequal ones follow the rule that `to_save` uses.
+    """
     assert like.box is not None
     if not like.is_even:
         if not low_bit.quantizes(like.box.size):

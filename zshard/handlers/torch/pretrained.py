@@ -61,7 +61,8 @@ class PretrainedLoad:
 
         named = {key: leaf for key, leaf in stored.items() if isinstance(key, str)}
         others = {key: leaf for key, leaf in stored.items() if key not in named}
-        # What select= left out may be all that shows whose names these are.
+        # The names that select= left out are looked at too. They may be the only ones that show
+        # whether the checkpoint has the hub's names or the model's.
         whole = stored_at(self._context.roles.whole, self._path)
         is_part = is_dict(whole) and all(whole.get(key) is leaf for key, leaf in named.items())
         every = {str(key): leaf for key, leaf in cast(Dict, whole if is_part else named).items()}
@@ -76,7 +77,7 @@ class PretrainedLoad:
         return result
 
     def _without_obsolete(self, stored: dict[str, object]) -> dict[str, object]:
-        """A model's class lists the names that it no longer has, and those that it can compute."""
+        """Drop the names that the model's class lists as obsolete, and note those it computes."""
         spare, absent = stored.keys() - self._shapes, self._shapes.keys() - stored
         report: Any = SimpleNamespace(unexpected_keys=set(spare), missing_keys=set(absent))
         self._model._adjust_missing_and_unexpected_keys(report)
@@ -90,7 +91,10 @@ class PretrainedLoad:
         return {name: leaf for name, leaf in stored.items() if name not in obsolete}
 
     def _untie(self, stored: dict[str, object]) -> None:
-        """Some configs tie a head that their weights do not. A sharded or wrapped model cannot."""
+        """Untie a head that the config ties, but that is stored with its own values.
+
+        This is skipped for a sharded or wrapped model, and if the state has an optimizer.
+        """
         adapter, undo = self._adapters[0], self._context.index.undo
         leaves = (leaf for _, leaf in self._context.index.leaves())
         if adapter.module is not self._model or any(
@@ -121,7 +125,7 @@ class PretrainedLoad:
             )
 
     def _never_stored(self, adapter: ModuleAdapter) -> dict[str, torch.Tensor]:
-        """Such as rotary frequencies."""
+        """The selected tensors that the model computes itself, such as rotary frequencies."""
         return {
             name: tensor
             for name, tensor in adapter.own_tensors()
@@ -131,7 +135,7 @@ class PretrainedLoad:
         }
 
     def _compute_tensors(self, adapter: ModuleAdapter) -> None:
-        """Take off the meta device what is never stored."""
+        """Compute the tensors that are never stored, if they are still on the meta device."""
         device = next((t.device for _, t in adapter.own_tensors() if not t.is_meta), None)
         on_meta = {name: t for name, t in self._never_stored(adapter).items() if t.is_meta}
         for name, value in initial_values(adapter, on_meta) if device else ():
@@ -139,7 +143,7 @@ class PretrainedLoad:
             setattr(adapter.submodules[prefix], field, like(on_meta[name], value.to(device)))
 
     def _check_buffers(self, adapter: ModuleAdapter) -> None:
-        """A user may have set them on purpose, so they are not changed."""
+        """Warn of buffers with unexpected values. They are not changed, since they may be meant."""
         buffers = {
             name: tensor
             for name, tensor in self._never_stored(adapter).items()
@@ -164,7 +168,7 @@ def _shape_of(value: object) -> object:
 
 
 def _is_close(found: torch.Tensor, computed: torch.Tensor) -> bool:
-    """It allows for a model that was once cast to 16 bits, and for a table that has grown since."""
+    """Loose enough for a model that was once cast to 16 bits. A table that has grown passes."""
     if found.shape != computed.shape:
         return True
     return torch.allclose(found.cpu(), computed.to("cpu", found.dtype), rtol=0.01, atol=1e-6)

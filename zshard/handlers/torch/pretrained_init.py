@@ -35,14 +35,14 @@ def like(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 def is_initialised_by_transformers(adapter: ModuleAdapter, prefix: str) -> bool:
-    """Whether by the library's own code, which touches only the module that it is given."""
+    """Whether transformers' own code initialises it. That touches only the module it is given."""
     return str(_model_above(adapter, prefix)._init_weights.__module__).startswith("transformers.")
 
 
 def initial_values(
     adapter: ModuleAdapter, names: Iterable[str]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """On the CPU. What the model does not set, or sets at random, is left out."""
+    """The initial values of these tensors, on the CPU. Unset and random ones are left out."""
     wanted: dict[str, list[str]] = {}
     for prefix, field in map(split_name, names):
         wanted.setdefault(prefix, []).append(field)

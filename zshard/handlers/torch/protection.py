@@ -38,14 +38,14 @@ class _Kept:
     name: str
     tensor: torch.Tensor
     key: Hashable  # its `view_key` at the start
-    data: torch.Tensor  # its memory at the start, which the tensor may be given another for
+    data: torch.Tensor  # its memory at the start; a loader may assign other memory to it
     backup: torch.Tensor | None = None
 
 
 class Protection:
-    """A copy over one of the tensors is dropped, and any other change is undone afterwards.
+    """Drops any copy into a protected tensor, and undoes any other change to one afterwards.
 
-    `left` are the entries of the state dict that are not to be loaded, and `loaded` those that are.
+    `left` has the state dict's entries that are not to be loaded, and `loaded` those that are.
     """
 
     def __init__(self, targets: ModuleTargets, left: set[str], loaded: set[str]) -> None:
@@ -93,7 +93,7 @@ class Protection:
 def _to_keep(
     targets: ModuleTargets, left: set[str], loaded: set[str]
 ) -> list[tuple[str, torch.Tensor]]:
-    """The module's real tensors, of which a state dict may show only views or converted copies."""
+    """The module's own tensors to protect. A state dict may show only views or copies of them."""
     if not (left or targets.frozen):
         return []
     own = dict(targets.adapter.own_tensors())

@@ -23,7 +23,7 @@ class _Absence(IntEnum):
 
 
 def of_other_stages(adapters: list[ModuleAdapter], names: Iterable[str], alone: bool) -> set[str]:
-    """Those of the names that have no target whose module is in none of this rank's stages.
+    """The names, among these with no target, whose module is in none of this rank's stages.
 
     `alone` says that no other rank can hold another stage.
     """
@@ -35,7 +35,11 @@ def of_other_stages(adapters: list[ModuleAdapter], names: Iterable[str], alone: 
 
 
 def _absence(name: str, modules: Mapping[str, nn.Module]) -> _Absence:
-    """Stages delete a child of the root or of a container, or replace one with None or Identity."""
+    """What the model lacks of this name.
+
+    A pipeline stage deletes a child of the root or of a container, or replaces a child with None or
+    Identity.
+    """
     levels = name.split(".")
     prefixes = ["".join(f"{level}." for level in levels[:n]) for n in range(len(levels))]
     depth = max(n for n, prefix in enumerate(prefixes) if prefix in modules)

@@ -18,7 +18,7 @@ from zshard.engine.scheduler import ignore
 from zshard.engine.scratch import WINDOW, NDArray
 
 _PINNED_FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
-# Pages must not go back to Linux while the driver may write to them.
+# Keeps registered pages from being freed while the driver may write to them.
 _registered: dict[int, NDArray] = {}
 
 
@@ -91,7 +91,7 @@ class SideStream:
         return torch.empty(WINDOW, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     def pin(self, memory: NDArray) -> Unpin | None:
-        # That allocator would round a snapshot up to a power of two, and never give it back.
+        # torch's pinned allocator would round a snapshot up to a power of two, and never free it.
         if not hasattr(self._backend, "cudart"):
             return None
         address, register = memory.ctypes.data, self._backend.cudart().cudaHostRegister
@@ -107,7 +107,8 @@ class SideStream:
 
     def _call(self, function: Callable[..., int], *args: int) -> int:
         if code := int(function(*args)):
-            # CUDA keeps an error until torch next launches a kernel, and torch then raises it.
+            # Clear the error with a small kernel. CUDA keeps it, and torch would raise it at the
+            # user's next one.
             with suppress(RuntimeError):
                 torch.ones(1, device=self._device)
         return code

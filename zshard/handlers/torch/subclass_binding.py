@@ -68,7 +68,8 @@ def bind_part(
         if len(shards) == 1 and shards[0].box == part.box:
             stored, array_shape, _ = shards[0].inner(name)
             is_whole = array_shape == shards[0].description.tensors[name] == inner.shape
-            if is_whole and stored is not None:  # its own handler takes it, as it may be a DTensor
+            # The inner tensor's own handler binds it, since it may be a DTensor.
+            if is_whole and stored is not None:
                 if type(stored) is RankValues and not tensors.is_distributed(inner):
                     stored = context.for_this_rank(stored, where, learned=learned)
                 if isinstance(stored, Array):
@@ -135,7 +136,7 @@ def stored_array(shard: StoredShard, name: str) -> tuple[Array, Box]:
 
 
 def _require_dtype(name: str, array: Array, inner: torch.Tensor) -> None:
-    """A cast that suits a weight changes the meaning of codes and scales."""
+    """Inner tensors are never cast, since that would change the meaning of codes and scales."""
     if array.dtype != (dtype := tensors.dtype_of(inner)):
         raise Misfit(
             f"has its {name!r} stored as {array.dtype.name}, not as {dtype.name}; {_AS_SAVED}"

@@ -33,7 +33,7 @@ class SubclassHandler(Handler[torch.Tensor]):
     ) -> Finish:
         context.found += 1
         name, learned, filled = name_of(path), self.is_learned(target), target
-        if target.is_meta:  # it stays there until the load is known to fit
+        if target.is_meta:  # fill a copy, so that the target stays on meta if the load is refused
             copies = context.index.adapter(_copies_off_meta, context.index)
             if id(target) not in copies:
                 device = allocation.home_device(target, context.reads.device)

@@ -14,7 +14,7 @@ import torch
 from zshard.handlers.torch import allocation, compat, wrappers
 from zshard.handlers.torch.subclass_resharding import CannotReshard
 
-_FEW = 256  # among more parts than this, one random choice shows any real shuffle
+_FEW = 256  # with more parts than this, one random trial is enough to show a shuffle
 
 
 class OrderCheck:
@@ -50,7 +50,7 @@ class _Trial:
 
     @cached_property
     def _copy(self) -> torch.Tensor:
-        """It holds small numbers, which can be scales, codes or indices into a table."""
+        """A tensor like it, full of small numbers that are valid as scales, codes or indices."""
         copy = allocation.unfilled("the tensor", self._like, self._like.device)
         for inner in wrappers.inner_tensors(copy).values():
             numbers = torch.empty(inner.shape, dtype=torch.uint8, device="cpu")
@@ -65,7 +65,7 @@ class _Trial:
     def follows(self, name: str, dim: int) -> bool:
         """Whether equal parts of the inner tensor along a dim give those parts of the values."""
         shape, held = self._like.shape, wrappers.inner_tensors(self._like)[name].shape
-        # A flat tensor follows the dims up to this one, taken as one.
+        # A flat inner tensor is compared with all the dims up to this one, flattened.
         first = dim if len(held) == len(shape) else 0
         count = math.gcd(math.prod(shape[first : dim + 1]), held[first])
         if count == 1:

@@ -110,7 +110,7 @@ def _may_be_transposed(stored: Sample, target: Sample, block_size: int | list[in
 
 
 def _is_by_uncut_dim(stored: Sample, target: Sample, has_blocks: bool) -> bool:
-    """Whether a vector of unchanged length is the same for all shards, as one by column is."""
+    """Whether a vector of unchanged length is the same in all shards, like a scale by column."""
     (length,), cut = target.inner, cut_dims(stored, target)
     if stored.box.volume % length and target.box.volume % length:  # it cannot hold blocks
         return not any(length in (stored.box.size[d], target.box.size[d]) for d in cut)

@@ -26,7 +26,7 @@ _REARRANGED = re.compile("swizzl|shuffl|transposed")
 
 
 def as_plain(value: object, depth: int = 0) -> Settings:
-    """It need only tell settings apart, since nothing is ever made from it."""
+    """A value as JSON. It need only tell settings apart, since it is never converted back."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if value is None or isinstance(value, bool | int | str):
@@ -62,7 +62,7 @@ def says_rearranged(settings: Settings) -> bool:
 
 
 class Side(NamedTuple):
-    """What settings may repeat about the local tensor that they came from."""
+    """A local tensor's shape and dtype. Settings that repeat these may differ between shards."""
 
     shape: Shape
     dtype: str

@@ -96,7 +96,7 @@ class LocalPart(NamedTuple):
     shape: Shape  # of the global tensor
     tensor: torch.Tensor
     box: Box | None  # None if the rank is outside the mesh, or its shard is empty
-    shard_shapes: set[Shape]  # those of all the ranks' shards that are not empty
+    shard_shapes: set[Shape]  # the shapes of all the ranks' shards that are not empty
     is_even: bool
     on_mesh: tuple[Mesh, Layout] | None = None
 
@@ -155,7 +155,8 @@ def _place(description: Description, name: str, box: Box) -> tuple[Shape, Box]:
         return inner, Box.whole(inner)
     counts = tuple(map(floordiv, description.shape, box.size))
     position = tuple(map(floordiv, box.offset, box.size))
-    if len(inner) != len(counts):  # its dims are not the outer ones, so shards follow each other
+    # If the inner dims are not the outer ones, the shards are joined along dim 0.
+    if len(inner) != len(counts):
         inner = inner or (1,)
         position = (flat_index(position, counts), *(0 for _ in inner[1:]))
         counts = (math.prod(counts), *(1 for _ in inner[1:]))
@@ -214,7 +215,7 @@ class StoredShard(NamedTuple):
 
 
 class StoredComposite:
-    """The shards of a stored composite. Those that ranks stored are read only as needed."""
+    """The shards of a stored composite. Per-rank shards are read only as they are needed."""
 
     def __init__(self, stored: object, name: str, rank: int | None) -> None:
         self._stored, self._name, self._rank = stored, name, rank

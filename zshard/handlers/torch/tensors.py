@@ -60,7 +60,7 @@ def needs_staging(tensor: torch.Tensor) -> bool:
 
 
 def _buffer(name: str, tensor: torch.Tensor, shape: Shape, dtype: DType) -> Buffer:
-    """Every tensor passes through here, so each fact is asked of torch only once."""
+    """A buffer over a tensor's memory. It runs for every tensor, so it calls torch sparingly."""
     itemsize, strides = dtype.itemsize, None
     if 0 in shape:
         return HostBuffer(np.empty(shape, dtype.carrier), dtype)

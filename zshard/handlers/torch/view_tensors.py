@@ -88,7 +88,7 @@ def _joined(name: str, tensors: Sequence[object], dim: int = 0) -> ViewTensor:
 
 
 def _aliased(name: str, array: Array, whole: torch.Tensor, part: torch.Tensor) -> ViewTensor:
-    """The view that shows of an array what `part` shows of `whole`."""
+    """The view of `array` that corresponds to `part`, which is a torch view of `whole`."""
     if part.untyped_storage() is not whole.untyped_storage() or part.dtype != whole.dtype:
         raise NoViewError(name)
     shape = tuple(part.shape)

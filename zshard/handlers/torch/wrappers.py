@@ -16,7 +16,7 @@ from zshard.handlers.torch import compat, subclass_settings
 from zshard.tree import structs, trees
 
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
-_EDGE = 128  # of a sample, which must span several of any kernel's tiles
+_EDGE = 128  # a sample's edge, which must span several tiles of any kernel
 _thin: dict[Hashable, bool] = {}  # what `_shows_inner_values` found for a class and its settings
 
 
@@ -45,9 +45,9 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _shows_inner_values(wrapper: torch.Tensor, name: str, context: object) -> bool:
-    """Try the class on a sample, since it may scale or rearrange the tensor that it holds.
+    """Whether a wrapper's values are those of its inner tensor, which it might scale or shuffle.
 
-    The sample's shape is fixed, so that ranks with different shards come to the same answer.
+    It is tried on a sample of a fixed shape, so that ranks with different shards agree.
     """
     shape = [_EDGE if dim >= wrapper.ndim - 2 else 2 for dim in range(wrapper.ndim)]
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -88,7 +88,7 @@ def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 def settings(tensor: torch.Tensor) -> subclass_settings.Settings:
-    """All but its tensors that a composite says is needed to make it again."""
+    """What a composite needs, besides its inner tensors, to be made again."""
     inner, context = compat.flatten(tensor)
     plain = subclass_settings.as_plain(context)
     nested = {

@@ -71,5 +71,5 @@ class CheckpointIO(plugins.CheckpointIO):
 
 
 def _is_lightnings(name: str) -> bool:
-    """`ModelParallelStrategy` adds each rank's generators, which only it restores."""
+    """False for the ranks' generators, which only `ModelParallelStrategy` saves and restores."""
     return name.partition("/")[0] != _random_states.KEY

@@ -17,11 +17,11 @@ from zshard.handlers.process_group import process_place, store_of
 from zshard.saving.report import SaveReport
 
 _KEY, _IDLE = "saving", "no"
-_PATIENCE_SECONDS = 1800  # that of a barrier in Lightning
+_PATIENCE_SECONDS = 1800  # as long as a barrier in Lightning waits
 
 
 def announce(save: Future[SaveReport]) -> None:
-    """Call it before the barrier that Lightning puts after each save."""
+    """Say that a save is in flight. Call it before the barrier that follows Lightning's saves."""
     if _is_first_rank():
         token = secrets.token_hex(8)
         _with_store(lambda store: store.set(_KEY, token.encode()))
@@ -29,7 +29,7 @@ def announce(save: Future[SaveReport]) -> None:
 
 
 def wait() -> None:
-    """The first rank calls it too, once its save has ended."""
+    """Wait until no save is in flight. The first rank calls it too, once its save has ended."""
     if _is_first_rank():  # the key may be left from before a restart
         _with_store(lambda store: store.set(_KEY, _IDLE.encode()))
     else:

@@ -18,9 +18,10 @@ _OWNERS = (LightningModule, LightningDataModule)
 
 
 def as_plain_data(checkpoint: Mapping[str, Any], in_place: Iterable[str] = ()) -> dict[str, Any]:
-    """Hyperparameters that cannot be stored are left out, since a resumed run does not use them.
+    """A storable copy of the checkpoint. Hyperparameters that cannot be stored are left out.
 
-    `in_place` has the keys that will be loaded into targets, and so may hold objects.
+    A resumed run does not use them. `in_place` has the keys that will be loaded into targets, and
+    so may hold objects.
     """
     plain, dropped = dict(checkpoint), list[str]()
     exempt = {*in_place, *(owner.CHECKPOINT_HYPER_PARAMS_KEY for owner in _OWNERS)}
@@ -39,7 +40,7 @@ def as_plain_data(checkpoint: Mapping[str, Any], in_place: Iterable[str] = ()) -
 
 
 def _refuse_objects(state: dict[str, Any]) -> None:
-    """Only a target gives a stored object its class back."""
+    """Refuse objects that would come back as plain data, since they are loaded with no target."""
     for path, leaf in trees.leaves(state):
         if _needs_a_target(leaf):
             raise UnsupportedValueError(
@@ -51,7 +52,8 @@ def _refuse_objects(state: dict[str, Any]) -> None:
 
 def _needs_a_target(value: object) -> bool:
     if isinstance(value, Enum):
-        return bool(value != value.value)  # a StrEnum's text does as well as the member
+        # A member that equals its value, as in a StrEnum, loses nothing.
+        return bool(value != value.value)
     return is_composite(value) or structs.is_struct(value) or structs.is_stateful(value)
 
 

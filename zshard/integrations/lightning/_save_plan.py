@@ -27,7 +27,7 @@ def plan_save(checkpoint: Mapping[str, Any], path: str, async_save: bool) -> Sav
 
 
 def _holds_lightnings_own(path: str) -> bool:
-    """A file, a link or a sharded checkpoint, which Lightning too would replace."""
+    """Whether a file, a link or a DCP checkpoint is there. Lightning would replace those too."""
     if os.path.isdir(path) and not os.path.islink(path):
         names = os.listdir(path)
         own = [name for name in names if name.endswith((".distcp", ".metadata", "meta.pt"))]
@@ -36,7 +36,10 @@ def _holds_lightnings_own(path: str) -> bool:
 
 
 def _can_commit_later(checkpoint: Mapping[str, Any], path: str) -> bool:
-    """Only for a `ModelCheckpoint`'s save. Other callers go on to read it, or to end the job."""
+    """Whether the save may run in the background.
+
+    Only a `ModelCheckpoint`'s may. Other callers go on to read the checkpoint, or to end the job.
+    """
     callbacks = checkpoint.get("callbacks")
     states = [
         state
@@ -62,7 +65,10 @@ def _paths_of(state: CallbackState) -> set[str]:
 
 
 def _may_choose(state: CallbackState, path: str) -> bool:
-    """A callback's state lacks its `filename`, so judge by the names that it has chosen so far."""
+    """Whether another callback may save to this path.
+
+    Its state lacks its `filename`, so this goes by the names that it has chosen so far.
+    """
 
     def pattern(name: str) -> str:
         return re.sub(r"-v\d+|-?\d+", "", os.path.basename(name))

@@ -78,7 +78,10 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
         )
 
     def _with_own_values(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Lightning would give every rank the first one's place in the data, and no generators."""
+        """Add each rank's generators, and mark its position in the data as its own.
+
+        Lightning saves no generators, and would give every rank the first rank's position.
+        """
         assert self.lightning_module is not None
         state: dict[str, Any] = checkpoint | {_random_states.KEY: PerRank(_random_states.collect())}
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
@@ -111,8 +114,9 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
         loaded = load_sharded(stored, targets | rest, strict=module.strict_loading, collective=True)
 
         if generators.restored:
-            # Starting an epoch draws a seed, and so does the start of a resumed run. Between
-            # epochs the one stands for the other; within an epoch the draw must be undone.
+            # A resumed run draws a seed as it starts. Between epochs, the original run drew one
+            # there too. Within an epoch it did not, so `on_train_start` restores the generators
+            # again.
             _random_states.restore(generators.value)
             progress = loaded["loops"]["fit_loop"]["epoch_loop.batch_progress"]
             self._random_states = None if progress["is_last_batch"] else generators.value

@@ -8,7 +8,7 @@ from zshard.handlers.torch import compat
 
 
 def base_parameters(model: Any) -> dict[str, Any]:
-    """Those that are frozen. An adapter's own are not among them, since they may be random."""
+    """The base model's frozen parameters. An adapter's are left out, since they may be random."""
     if not (adapters := getattr(model, "peft_config", None)):
         return {}
     return {
@@ -19,7 +19,7 @@ def base_parameters(model: Any) -> dict[str, Any]:
 
 
 def unchanged_parameters(model: Any) -> list[str]:
-    """The names of those that loading the base model again brings back."""
+    """The names of the frozen parameters that loading the base model again would restore."""
     if not (frozen := base_parameters(model)):
         return []
     resized = {id(p) for layer in _resized_embeddings(model) for p in layer.parameters()}
@@ -27,7 +27,10 @@ def unchanged_parameters(model: Any) -> list[str]:
 
 
 def _resized_embeddings(model: Any) -> list[Any]:
-    """New tokens' rows are random too. If the base's size cannot be learnt, assume that it grew."""
+    """The embeddings, if the vocabulary has been resized, since new tokens' rows are random.
+
+    If the base model's vocabulary cannot be found, it is taken to have been resized.
+    """
     if not hasattr(model, "get_input_embeddings") or _has_its_first_vocabulary(model.config):
         return []
     try:

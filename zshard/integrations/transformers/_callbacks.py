@@ -1,4 +1,4 @@
-"""What a save owes to the trainer's callbacks."""
+"""What a save has to do for the trainer's callbacks."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ def folder_users(callbacks: Iterable[Any]) -> list[str]:
 
 
 def record_states(state: TrainerState, callbacks: Iterable[object]) -> None:
-    """Several of one class are kept as a list, which a resumed run matches to its own by place."""
+    """Put the callbacks' states in the trainer's state.
+
+    Several callbacks of one class are kept as a list, which a resumed run matches by position.
+    """
     found: dict[str, list[object]] = {}
     for callback in callbacks:
         if isinstance(callback, ExportableState):

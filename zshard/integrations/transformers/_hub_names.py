@@ -21,7 +21,7 @@ from zshard.handlers.torch.hub_names import to_hub
 from zshard.tree import trees
 from zshard.tree.trees import Tree
 
-# Heads may have the same tensors, so the usual ones are tried first.
+# Models with different heads may have the same tensors, so the usual heads are tried first.
 _USUAL_HEADS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM")
 
 
@@ -97,7 +97,10 @@ def _faults(
 
 
 def _classes_for(config: PreTrainedConfig) -> Iterator[type[PreTrainedModel]]:
-    """The class that a config names may be that of the model before it was given another head."""
+    """The model classes to try, beginning with those that the config names.
+
+    Others follow, since the model may have been given another head after its config was written.
+    """
     tables = [name for name in dir(modeling_auto) if name.endswith("MAPPING_NAMES")]
     usual = [f"MODEL_FOR_{head}_MAPPING_NAMES" for head in _USUAL_HEADS]
     names = list(config.architectures or ())

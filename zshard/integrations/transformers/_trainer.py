@@ -91,7 +91,8 @@ class Trainer(transformers.Trainer):
         self._saves.wait()
         self._saved_step = None
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = self._latest() or True  # transformers says that there is none
+            # With True, transformers raises its own error.
+            resume_from_checkpoint = self._latest() or True
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -186,7 +187,7 @@ class Trainer(transformers.Trainer):
             processor.save_pretrained(folder)
 
     def _whole_model(self) -> Any:
-        """With its wrapper, which tells zshard that DDP's copies are equal."""
+        """The model, with any DDP wrapper, which tells zshard that the ranks' copies are equal."""
         is_ddp = isinstance(self.model_wrapped, torch.nn.parallel.DistributedDataParallel)
         return self.model_wrapped if is_ddp else self.model
 
@@ -205,7 +206,7 @@ class Trainer(transformers.Trainer):
             super()._load_best_model()
 
     def _load_model(self, path: str) -> bool:
-        """False if the checkpoint is one for transformers to load."""
+        """Load the model. Returns False for a checkpoint that transformers should load itself."""
         self._saves.wait()
         if _paths.is_committed(path):
             stored = checkpoints.open(path)
@@ -270,7 +271,7 @@ class Trainer(transformers.Trainer):
 
 @contextmanager
 def _setting(args: object, name: str, value: object, *, when: bool) -> Iterator[None]:
-    """Steer transformers past a step that has no method of its own to override."""
+    """Change an argument for a while, to skip a step that has no method of its own to override."""
     if not when:
         yield
         return
@@ -287,7 +288,7 @@ def _names(parameters: Iterable[str]) -> set[str]:
 
 
 def _all_but(names: set[str]) -> Callable[[str], bool]:
-    """A quantized weight's scales go with it. Their names start with its own."""
+    """A select= function that leaves out these names, and what is below them, such as scales."""
     return lambda name: names.isdisjoint(accumulate(name.split("."), "{}.{}".format))
 
 
@@ -306,7 +307,7 @@ def _is_finished(folder: Store) -> bool:
 
 
 def _rotate(folder: str, limit: int, saved: int, best: str | None) -> None:
-    """In transformers' order, by age, so that an abandoned run's later steps go first."""
+    """Delete old steps by age, as transformers does, so an abandoned run's later steps go first."""
     steps = _steps_in(folder)
     by_name = {f"{_PREFIX}{step}": step for step in steps.numbers()}
     names = map(os.path.basename, sort_checkpoints(folder, use_mtime=True))
