@@ -1,16 +1,26 @@
-"""The commands' arguments and flags. It imports nothing of zshard's, so `--help` need not."""
+"""The commands' arguments and flags."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
+import textwrap
+from argparse import (
+    Action,
+    ArgumentParser,
+    ArgumentTypeError,
+    Namespace,
+    RawDescriptionHelpFormatter,
+)
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, NoReturn, TypeAlias
+
+from zshard.cli.examples import EXAMPLES
 
 Add: TypeAlias = Callable[..., object]
 
 _EXIT_CODES = """exit codes:
   0    done, and nothing is wrong
-  1    verify found damage, diff found a difference, or salvage left something out
-  2    the arguments, a path or the sharding file is wrong
+  1    verify found damage, stats a NaN or an infinity, or diff a difference;
+       or salvage left something out
+  2    the arguments, a path or the sharding is wrong
   3    the storage, the stored data or the cluster failed
   130  interrupted"""
 _DTYPE = (
@@ -23,7 +33,47 @@ _FILE = (
 )
 _ANY_FORMAT = "a checkpoint: zshard, safetensors, DCP, torch.save or Zarr"
 _OR_RUN = f"{_ANY_FORMAT}; or a run's folder"
-_SHARDING_FILE = "a TOML or JSON file with mesh and rules"
+_SHARDING = "mesh and rules: a TOML or JSON file, or the JSON itself"
+_DST = "where to write"
+_LAYOUT = "a file for each chunk, or a few large files (default: plain)"
+_UNFOLD = "one row for each tensor, without folding layers"
+_MORE = {
+    "verify": "A NaN that was saved is not damage: 'zshard stats' finds those.",
+    "average": "Floats are averaged and keep their dtype; all else comes from the last checkpoint.",
+}
+
+
+class UsageError(Exception):
+    """The command line cannot be parsed."""
+
+    def __init__(self, message: str, parser: ArgumentParser) -> None:
+        super().__init__(message)
+        self.usage = parser.format_usage()
+
+
+class _Parser(ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, self)
+
+
+class _Output(Action):
+    """Also notes its place, since `-o run/*` takes a source for the destination."""
+
+    def __call__(
+        self,
+        parser: ArgumentParser,
+        args: Namespace,
+        value: object,
+        option_string: str | None = None,
+    ) -> None:
+        args.dst, args.dst_came_first = value, args.path is None
+
+
+def _examples(name: str) -> str:
+    return f"examples:{textwrap.indent(textwrap.dedent(EXAMPLES[name]), '  ')}"
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -44,9 +94,13 @@ def _pairs(add: Add, flag: str, dest: str, metavar: str, about: str) -> None:
     add(flag, dest=dest, action="append", type=_pair, metavar=metavar, help=about)
 
 
-def _names(add: Add) -> None:
+def _selection(add: Add) -> None:
     add("--select", action="append", metavar="PATTERN", help="only these names; may be repeated")
     add("--exclude", action="append", metavar="PATTERN", help="not these names; may be repeated")
+
+
+def _names(add: Add) -> None:
+    _selection(add)
     _pairs(add, "--rename", "rename", "OLD=NEW", "replace a prefix of names; may be repeated")
 
 
@@ -55,21 +109,27 @@ def _job(add: Add) -> None:
     add("--no-progress", action="store_true", help="show no bar, even on a terminal")
 
 
-def _second_path(add: Add, name: str, about: str) -> None:
-    add(name, help=about)
-    _pairs(add, "--dst-storage-option", "dst_storage_options", "KEY=VALUE", "for the second path")
+def _second_store(add: Add, about: str) -> None:
+    _pairs(add, "--dst-storage-option", "dst_storage_options", "KEY=VALUE", about)
     _job(add)
 
 
-def _output(add: Add, overwrite: str) -> None:
-    _second_path(add, "dst", "where to write")
+def _writing(add: Add, overwrite: str = "an earlier checkpoint") -> None:
+    _second_store(add, "for the destination")
     add("--overwrite", action="store_true", help=f"atomically replace {overwrite}")
 
 
-def _conversion(add: Add, overwrite: str) -> None:
-    _output(add, overwrite)
+def _conversion(add: Add) -> None:
     _names(add)
     add("--dtype", action="append", metavar="[PATTERN=]DTYPE", help=_DTYPE)
+
+
+def _resharding(add: Add) -> None:
+    add("--sharding", help=_SHARDING)
+    add("--compression", choices=["lz4", "zstd"], help="compress the chunks (default: none)")
+    add("--layout", choices=["plain", "packed"], default="plain", help=_LAYOUT)
+    _writing(add)
+    _conversion(add)
 
 
 def _retention(add: Add) -> None:
@@ -82,59 +142,76 @@ def _retention(add: Add) -> None:
 
 
 def parser(version: str) -> ArgumentParser:
-    top = ArgumentParser(
+    top = _Parser(
         prog="zshard",
         description="Look into, check, convert and manage model checkpoints.",
-        epilog=_EXIT_CODES,
-        formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        epilog=f"{_examples('zshard')}\n{_EXIT_CODES}",
     )
     top.add_argument("--version", action="version", version=version)
     verbs = top.add_subparsers(required=True, metavar="COMMAND")
 
     def verb(name: str, about: str, path: str = _ANY_FORMAT, nargs: str | None = None) -> Add:
-        sub = verbs.add_parser(name, help=about, description=about, allow_abbrev=False)
-        sub.set_defaults(command=name, scheduler=None, no_progress=False)
-        add = sub.add_argument
+        description = f"{about[0].upper()}{about[1:]}.\n{_MORE.get(name, '')}"
+        sub = verbs.add_parser(name, help=about, description=description, epilog=_examples(name))
+        flags: list[str] = []
+        sub.set_defaults(command=name, flags=flags, scheduler=None, no_progress=False)
+
+        def add(*names: str, **options: Any) -> None:
+            flags.extend(sub.add_argument(*names, **options).option_strings)
+
         add("path", nargs=nargs, help=path)
-        add("--json", action="store_true", help="print the report as JSON")
+        add("--json", action="store_true", help="print the report, and any errors, as JSON")
         _pairs(add, "--storage-option", "storage_options", "KEY=VALUE", "for an object store")
         return add
 
     add = verb("inspect", "list a checkpoint's tensors, values and files", _OR_RUN)
-    add("--all", action="store_true", help="one row for each tensor, without folding layers")
+    add("--all", action="store_true", help=_UNFOLD)
 
     _job(verb("verify", "check every byte against its checksum", _OR_RUN))
 
+    add = verb("stats", "measure each tensor, and find NaNs and growing norms", _OR_RUN)
+    add("--all", action="store_true", help=_UNFOLD)
+    _selection(add)
+    _job(add)
+
     add = verb("diff", "compare two checkpoints")
-    _second_path(add, "other", "the checkpoint to compare with")
+    add("other", help="the checkpoint to compare with")
+    add("--all", action="store_true", help=_UNFOLD)
+    _second_store(add, "for the second path")
     _names(add)
 
     add = verb("plan", "show what a load onto a sharding would read")
-    add("--sharding", metavar="FILE", required=True, help=_SHARDING_FILE)
+    add("--sharding", required=True, help=_SHARDING)
     add("--rank", type=int, help="plan for one rank, not for all")
     _names(add)
 
     add = verb("reshard", "copy to a new zshard checkpoint")
-    add("--sharding", metavar="FILE", help=_SHARDING_FILE)
-    add("--compression", choices=["lz4", "zstd"])
-    add("--layout", choices=["plain", "packed"], default="plain")
-    _conversion(add, "an earlier checkpoint")
+    add("dst", help=_DST)
+    _resharding(add)
+
+    add = verb("average", "write the mean of several checkpoints", "checkpoints of any format", "+")
+    add("--output", "-o", dest="dst", action=_Output, required=True, help=_DST)
+    add("--weights", nargs="+", type=float, metavar="W", help="one for each path (default: equal)")
+    _resharding(add)
 
     add = verb("export", "write a safetensors folder, with its config and tokenizer")
+    add("dst", help=_DST)
     add("--file", action="append", default=[], metavar="PATH", help=_FILE)
     add("--max-shard-size", default="5GB", metavar="SIZE", help="of one file (default: 5GB)")
-    _conversion(add, "an earlier export, and keep files that were added or edited since")
+    _writing(add, "an earlier export, and keep files that were added or edited since")
+    _conversion(add)
 
     verb("ls", "list a run's steps", "a run's folder, a folder of checkpoints, or one checkpoint")
     verb("du", "show stored bytes, with shared files counted once", "runs or checkpoints", "+")
 
     add = verb("cp", "copy byte for byte, verified", "a zshard checkpoint, or a run's folder")
-    _output(add, "an earlier checkpoint")
+    add("dst", help=_DST)
+    _writing(add)
 
     verb("rm", "delete checkpoints, and no one else's files", "zshard checkpoints", "+")
     _retention(verb("prune", "delete the steps that no rule keeps", "a run's folder"))
 
     add = verb("salvage", "copy all that is sound in a damaged checkpoint, and list the rest")
-    _output(add, "an earlier checkpoint")
+    add("dst", help=_DST)
+    _writing(add)
     return top

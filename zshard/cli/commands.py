@@ -1,4 +1,4 @@
-"""The commands that compare and convert: diff, plan, reshard, export and salvage."""
+"""The commands that compare and convert: diff, plan, reshard, average, export and salvage."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import Any
 
 import zshard
 from zshard.browse.display import Display, count
+from zshard.cli.advice import for_command, for_shell
 from zshard.cli.inspecting import described
 from zshard.cli.outcome import Outcome
 from zshard.cli.sharding_file import read_sharding
 from zshard.errors import listing, warn
 from zshard.jobs.salvage import salvage as salvage_job
+from zshard.storage.locate import locate, second_options
 from zshard.tree.selection import Excluding, Select
 
 _JOB_OPTIONS = "client", "progress", "storage_options", "dst_storage_options"
@@ -47,9 +49,8 @@ def _dtype(args: Namespace) -> str | dict[str, str | None] | None:
 
 def diff(args: Namespace) -> Outcome:
     report = zshard.diff(args.path, args.other, **_job(args))
-    return Outcome(
-        report._display(), {"equal": report.equal, **dataclasses.asdict(report)}, report.equal
-    )
+    view = report._display(folded=not args.all)
+    return Outcome(view, {"equal": report.equal, **dataclasses.asdict(report)}, report.equal)
 
 
 def plan(args: Namespace) -> Outcome:
@@ -61,10 +62,29 @@ def plan(args: Namespace) -> Outcome:
 
 
 def reshard(args: Namespace) -> Outcome:
+    return _resharded(args.path, args)
+
+
+def average(args: Namespace) -> Outcome:
+    if args.overwrite and args.dst_came_first:
+        raise zshard.UnsupportedValueError(
+            f"{args.dst!r} may be one of the checkpoints to average; with --overwrite, put "
+            "--output after them"
+        )
+    target = locate(args.dst, second_options(args.dst_storage_options, args.storage_options))
+    sources = [zshard.open(path, storage_options=args.storage_options) for path in args.path]
+    if target.url in [source.path for source in sources]:
+        raise zshard.CheckpointExistsError(
+            f"{target.where()} is one of the checkpoints to average; give --output another path"
+        )
+    return _resharded(zshard.average(sources, args.weights), args)
+
+
+def _resharded(source: str | zshard.Checkpoint, args: Namespace) -> Outcome:
     sharding = None if args.sharding is None else read_sharding(args.sharding)
     options = _given(args, "compression", "layout", "overwrite")
     options["dtype"] = _dtype(args)
-    return written(zshard.reshard(args.path, args.dst, sharding, **options, **_job(args)))
+    return written(zshard.reshard(source, args.dst, sharding, **options, **_job(args)))
 
 
 def export(args: Namespace) -> Outcome:
@@ -79,6 +99,7 @@ def salvage(args: Namespace) -> Outcome:
     options = _given(args, "overwrite", *_JOB_OPTIONS)
     checkpoint, lost, unchecked, set_aside = salvage_job(args.path, args.dst, **options)
     view, report, *_ = written(checkpoint)
+    lost = {name: for_command(why, args.flags) for name, why in lost.items()}
     facts = [*view.facts, ("lost", count(len(lost), "name") if lost else "nothing")]
     if unchecked:
         facts.append(("unchecked", f"{count(len(unchecked), 'name')} with no checksums"))
@@ -86,7 +107,8 @@ def salvage(args: Namespace) -> Outcome:
         prefix = next(iter(set_aside.values())).partition("/")[0] + "/"
         warn(
             f"a load would not notice the gaps in {listing(set_aside)}, so the rest is kept below "
-            f"{prefix!r}. To use it all the same, reshard or load with rename={{{prefix!r}: ''}}"
+            f"{prefix!r}. To use it all the same, run: zshard reshard {for_shell(args.dst)} "
+            f"NEW --rename {for_shell(prefix + '=')}"
         )
     view = Display(view.title, facts, ["lost", "why"], list(lost.items()))
     more = {"lost": lost, "unchecked": unchecked, "set_aside": set_aside}

@@ -11,6 +11,7 @@ from zshard.browse.checkpoint import Checkpoint
 from zshard.browse.display import Display, count
 from zshard.browse.overview import plain_values
 from zshard.browse.verify import SoundChunks, VerifyReport
+from zshard.cli.advice import for_command
 from zshard.cli.folders import look_into, run_at, staged_in, step_of, steps_of
 from zshard.cli.outcome import Outcome
 from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, listing, warn
@@ -80,7 +81,13 @@ def verify(args: Namespace) -> Outcome:
         report = checking.verify(opened, args.client, args.progress)
     except CorruptCheckpointError as error:
         report = VerifyReport({_METADATA: str(error)}, [], 0)
+    report = _reworded(report, args)
     return Outcome(report._display(), _as_json(report), report.ok)
+
+
+def _reworded(report: VerifyReport, args: Namespace) -> VerifyReport:
+    damaged = {name: for_command(why, args.flags) for name, why in report.damaged.items()}
+    return dataclasses.replace(report, damaged=damaged)
 
 
 def _as_json(report: VerifyReport) -> dict[str, object]:
@@ -90,7 +97,7 @@ def _as_json(report: VerifyReport) -> dict[str, object]:
 def _verify_run(run: RunFolder, args: Namespace) -> Outcome:
     known = SoundChunks()
     found = {step: _verify_step(run.child(step), known, args) for step in run.numbers()}
-    reports = {step: report for step, report in found.items() if report is not None}
+    reports = {step: _reworded(r, args) for step, r in found.items() if r is not None}
     staged = {step for step in map(step_of, staged_in(run.store)) if step is not None}
     skipped = sorted((staged | set(found)) - set(reports))
     damaged = [step for step, report in reports.items() if not report.ok]

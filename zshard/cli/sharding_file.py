@@ -1,9 +1,10 @@
-"""Reading a sharding from a TOML or JSON file, as people type one."""
+"""Reading a sharding as people type one: TOML or JSON, in a file or on the command line."""
 
 from __future__ import annotations
 
 import codecs
 import json
+import os
 import re
 import tomllib
 import unicodedata
@@ -14,6 +15,7 @@ from zshard.geometry.sharding import Fused, Sharding
 from zshard.spec.values import Json
 
 _EXAMPLE = '[mesh] with lines like dp = 4, then [rules] with lines like "*.weight" = ["dp", "none"]'
+_INLINE = """--sharding '{"mesh": {"tp": 4}, "rules": {"*": ["tp"]}}'"""
 _WHOLE = ("", "none", "null", "-")  # TOML has no null
 # What word processors and chat programs put in place of what was typed.
 _RETYPED = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f", "\"\"''  ", "\u200b\ufeff\x1a")
@@ -21,14 +23,22 @@ _JSON_NOISE = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|#[^\n]*|/\*.*?\*/', re.D
 _TRAILING_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[\]}])')
 
 
-def read_sharding(path: str) -> Sharding:
+def read_sharding(given: str) -> Sharding:
+    """From the file of this name, or else from the text itself if it looks like a sharding."""
+    path = os.path.expanduser(given)
+    is_inline = re.search(r"[{=\n]", given) and not os.path.lexists(path)
     try:
-        data = Path(path).expanduser().read_bytes()
-        return _sharding(_parse(_text(data)))
+        return _sharding(
+            _parse(_text(os.fsencode(given) if is_inline else Path(path).read_bytes()))
+        )
     except OSError as error:
-        raise ShardingError(f"cannot read the sharding file {path!r}: {error.strerror}") from None
+        raise ShardingError(f"cannot read the sharding file {given!r}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise ShardingError(f"in the sharding file {path!r}: {error}") from None
+        if not is_inline:
+            raise ShardingError(f"in the sharding file {given!r}: {error}") from None
+        refusal = ShardingError(f"--sharding is neither a file's name nor a sharding: {error}")
+        refusal.add_note(f"JSON goes in single quotes, as in {_INLINE}")
+        raise refusal from None
 
 
 def _text(data: bytes) -> str:

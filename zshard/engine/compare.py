@@ -22,6 +22,8 @@ class Gap(NamedTuple):
     largest: float = 0.0
     norm: float = 0.0
     reference_norm: float = 0.0
+    nonfinite_in_first: bool = False
+    nonfinite_in_second: bool = False
 
     def plus(self, other: Gap) -> Gap:
         return Gap(
@@ -29,6 +31,8 @@ class Gap(NamedTuple):
             max(self.largest, other.largest),
             math.hypot(self.norm, other.norm),
             math.hypot(self.reference_norm, other.reference_norm),
+            self.nonfinite_in_first or other.nonfinite_in_first,
+            self.nonfinite_in_second or other.nonfinite_in_second,
         )
 
 
@@ -64,8 +68,10 @@ def _numeric_gap(a: NDArray, b: NDArray, changed: int | None) -> Gap:
     with np.errstate(all="ignore"):
         wide = np.result_type(a, b, np.float64)
         reference = _norm(np.abs(a.astype(wide)))
+        in_first = not np.isfinite(a).all()
         if changed == 0:
-            return Gap(reference_norm=reference)
+            return Gap(0, 0.0, 0.0, reference, in_first, in_first)
+        in_second = not np.isfinite(b).all()
         differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
         a, b = a[differs], b[differs]
         if np.result_type(a, b).kind in "iu":  # in floats, large neighbours would be equal
@@ -73,7 +79,8 @@ def _numeric_gap(a: NDArray, b: NDArray, changed: int | None) -> Gap:
         else:
             distance = np.abs(a.astype(wide) - b)
         largest = float(distance.max(initial=0)) if np.isfinite(distance).all() else math.inf
-        return Gap(a.size if changed is None else changed, largest, _norm(distance), reference)
+        changed = a.size if changed is None else changed
+        return Gap(changed, largest, _norm(distance), reference, in_first, in_second)
 
 
 def are_equal(first: Array, second: Array, box: Box | None = None) -> bool:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import numpy as np
+
 from zshard.browse.checkpoint import Source, contents_of
-from zshard.browse.display import Display, Shown, count, format_shape, summary
+from zshard.browse.display import Display, Shown, count, fold, format_shape, summary
 from zshard.engine.array import Array
 from zshard.engine.compare import Gap, comparison_boxes, gap_in
 from zshard.engine.progress import Progress, reporting
@@ -38,6 +41,8 @@ class Difference:
         changed: How many elements differ: in their bits, or in value if the dtypes differ.
         max_abs: The largest absolute difference.
         relative: The norm of the difference over the norm of the first tensor.
+        nonfinite: Which side holds a NaN or an infinity: `"first"`, `"second"` or `"both"`. It is
+            None if neither does, and for tensors of unequal shape, which are not read.
     """
 
     kind: Literal["data", "dtype", "shape", "value"]
@@ -45,6 +50,7 @@ class Difference:
     changed: int | None = None
     max_abs: float | None = None
     relative: float | None = None
+    nonfinite: Literal["first", "second", "both"] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,24 +77,73 @@ class DiffReport(Shown):
     def __bool__(self) -> bool:
         raise UnsupportedValueError("a diff's truth would be ambiguous; test its .equal")
 
-    def _display(self) -> Display:
-        def number(value: float | None) -> str:
-            return "" if value is None else f"{value:.3g}"
-
-        ordered = sorted(
-            self.differences.items(),
-            key=lambda d: -(math.inf if d[1].relative is None else d[1].relative),
-        )
-        rows = [[name, "only in the first", "", ""] for name in self.only_in_first]
-        rows += [[name, "only in the second", "", ""] for name in self.only_in_second]
-        rows += [[name, d.detail, number(d.max_abs), number(d.relative)] for name, d in ordered]
-        title = "Equal" if self.equal else count(len(rows), "difference")
+    def _display(self, folded: bool = True) -> Display:
+        ordered = dict(sorted(self.differences.items(), key=lambda d: _rank(d[1]), reverse=True))
+        rows = list(_rows(ordered, folded))
+        lone = [
+            _Row(label, len(names), f"only in the {side}")
+            for side, only in (("first", self.only_in_first), ("second", self.only_in_second))
+            for label, names in _groups(dict.fromkeys(only), folded).items()
+        ]
+        rows = sorted([*lone, *rows], key=lambda row: not row.nonfinite)
+        total = sum(row.members for row in rows)
+        sides = Counter(d.nonfinite for d in ordered.values())
+        facts = [("identical", f"{len(self.same):,}")]
+        facts += [(f"NaN or inf in {side}", f"{n:,}") for side, n in sides.items() if side]
+        header = ["name", "count", "difference", "max abs", "relative", "NaN or inf in"]
+        shown = [True, total > len(rows), True, True, True, any(sides)]
         return Display(
-            title,
-            [("identical", f"{len(self.same):,}")],
-            ["name", "difference", "max abs", "relative"],
-            rows,
+            "Equal" if self.equal else count(total, "difference"),
+            facts,
+            list(compress(header, shown)),
+            [list(compress(row, shown)) for row in rows],
         )
+
+
+class _Row(NamedTuple):
+    label: str
+    members: int
+    detail: str
+    max_abs: str = ""
+    relative: str = ""
+    nonfinite: str = ""
+
+
+def _rank(difference: Difference) -> tuple[float, float]:
+    """Greater is worse. What has no measure, such as another shape, is as bad as can be."""
+    if difference.relative is None or difference.max_abs is None:
+        return math.inf, math.inf
+    return difference.relative, difference.max_abs
+
+
+def _groups(kinds: Mapping[str, Hashable], folded: bool) -> dict[str, list[str]]:
+    return fold(kinds) if folded else {name: [name] for name in kinds}
+
+
+def _rows(worst_first: dict[str, Difference], folded: bool) -> Iterator[_Row]:
+    """Layers that differ in the same way share a row, but the worst of them has its own."""
+
+    def kind(d: Difference) -> Hashable:
+        if d.relative is None:
+            return d.detail
+        return d.nonfinite, d.kind == "dtype" and d.detail.partition(", ")[0]
+
+    for label, names in _groups({n: kind(d) for n, d in worst_first.items()}, folded).items():
+        parts = {label: names}
+        if len({worst_first[name] for name in names}) > 1:
+            parts = {names[0]: names[:1], **fold(dict.fromkeys(names[1:]))}
+        for part, members in parts.items():
+            yield _row(part, [worst_first[name] for name in members])
+
+
+def _row(label: str, members: list[Difference]) -> _Row:
+    most = max(members, key=lambda d: d.changed or 0)
+    if most.relative is None:
+        return _Row(label, len(members), most.detail, nonfinite=most.nonfinite or "")
+    bound = "≤ " * (len(set(members)) > 1)
+    relative, max_abs = (f"{bound}{max(c):.3g}" for c in zip(*map(_rank, members), strict=True))
+    detail = most.detail + " at most" * (len({d.changed for d in members}) > 1)
+    return _Row(label, len(members), detail, max_abs, relative, most.nonfinite or "")
 
 
 def diff(
@@ -200,7 +255,18 @@ def _tensor_difference(first: Array, second: Array, gap: Gap) -> Difference | No
     relative = gap.norm / gap.reference_norm if gap.reference_norm else math.inf
     if math.isinf(gap.largest) or not gap.largest:
         relative = gap.largest
-    return Difference(kind, detail, gap.changed, gap.largest, relative)
+    side = _side(gap.nonfinite_in_first, gap.nonfinite_in_second)
+    return Difference(kind, detail, gap.changed, gap.largest, relative, side)
+
+
+def _side(in_first: bool, in_second: bool) -> Literal["first", "second", "both"] | None:
+    if in_first:
+        return "both" if in_second else "first"
+    return "second" if in_second else None
+
+
+def _is_nonfinite(value: object) -> bool:
+    return isinstance(value, float | complex | np.inexact) and not np.isfinite(value)
 
 
 def _other_difference(first: Tree, second: Tree) -> Difference | None:
@@ -212,4 +278,5 @@ def _other_difference(first: Tree, second: Tree) -> Difference | None:
     if not any(tensors) and len({values.canonical(values.encode(v)) for v in (first, second)}) == 1:
         return None
     words = ("a tensor" if isinstance(leaf, Array) else summary(leaf) for leaf in (first, second))
-    return Difference("value", " → ".join(words))
+    side = _side(_is_nonfinite(first), _is_nonfinite(second))
+    return Difference("value", " → ".join(words), nonfinite=side)
