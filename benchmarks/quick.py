@@ -1,6 +1,6 @@
 """The default section: each target once, in under ten minutes."""
 
-from benchmarks import bytes_read, due, incremental, lost_time, round_trips
+from benchmarks import bytes_read, due, incremental, lost_time, round_trips, stats
 from benchmarks.measure import on_ranks
 from benchmarks.peers import PEERS
 
@@ -10,6 +10,7 @@ MEASUREMENTS = [
     "collective",
     *incremental.MEASUREMENTS,
     "due",
+    "stats",
 ]
 _PEERS = {name: PEERS[name] for name in ("DCP", "safetensors", "floor")}
 _ROUNDS, _PEER_ROUNDS, _ASYNC_ROUNDS = 7, 3, 5
@@ -30,3 +31,5 @@ def run(folder, options):
     yield from incremental.run(folder, options)
     if "due" in chosen:
         yield from due.run(folder, options)
+    if "stats" in chosen:
+        yield from stats.run(folder, options)

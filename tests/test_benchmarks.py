@@ -31,6 +31,7 @@ TARGETS = {
     f"{LOST}, with zshard, packed, over a bare copy": TWO_COPIES,
     "LoRA on tiny, plain, time of a later save over the first": "at most 0.5×",
     f"{ALL_CHANGED}, time with incremental=True over without": "at most 1.25×",
+    "stats, speed of zshard over to_dask()": "3×",
 }
 
 

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from zshard.browse.display import Display, Shown, count, fold
 from zshard.browse.layer_order import in_layer_order
 from zshard.browse.plots.stats import plot_by_layer
 from zshard.engine.array import Array, arrays_in
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import check_client
-from zshard.engine.statistics import TensorStats, statistics_of
+from zshard.engine.statistics import TensorStats, as_real, statistics_of
 from zshard.errors import UnknownNameError, listing, nearest, needing_extra
 from zshard.formats.contents import Contents, RankValues
 from zshard.formats.quantized import Quantization
@@ -70,7 +72,7 @@ class Stats(Shown, Mapping[str, TensorStats]):
         return list(self._records)
 
     def plot(self, statistic: str = "norm", *, ax: Axes | None = None) -> Axes:
-        """Draw a statistic by layer, with a dot for each tensor and a cross for a non-finite one."""
+        """Draw a statistic by layer: a dot for each tensor and a cross if it is not finite."""
         return plot_by_layer({name: self[name] for name in in_layer_order(self)}, statistic, ax)
 
     def to_pandas(self) -> pandas.DataFrame:
@@ -101,7 +103,7 @@ class Stats(Shown, Mapping[str, TensorStats]):
             title = f"NaN or infinity in {len(self._nonfinite):,} of {count(len(self), 'tensor')}"
             facts += [
                 ("first", self._nonfinite[0]),
-                ("it holds", self._holding(self._nonfinite[0])),
+                ("not finite in it", self._holding(self._nonfinite[0])),
             ]
         # Non-finite tensors come first, and fold only with their like.
         names = dict.fromkeys([*self._nonfinite, *in_layer_order(self)])
@@ -116,8 +118,8 @@ class Stats(Shown, Mapping[str, TensorStats]):
 
     def _holding(self, name: str) -> str:
         record, size = self[name], math.prod(self._kinds[name].shape)
-        what = "NaN" if has_nan(record) else "infinity"
-        return f"{what}; {record.nonfinite:,} of {count(size, 'element')} not finite"
+        which = "with NaN" if has_nan(record) else "with no NaN"
+        return f"{record.nonfinite:,} of {count(size, 'element')}, {which}"
 
 
 def has_nan(record: TensorStats) -> bool:
@@ -132,7 +134,7 @@ def _together(records: Sequence[TensorStats]) -> TensorStats:
     """The statistics of tensors of one size, taken as one tensor."""
     least, greatest, means, stds, norms, zeros, nonfinite = zip(*records, strict=True)
     mean = sum(each / len(records) for each in means)
-    spread = math.hypot(*stds, *(abs(each - mean) for each in means)) / math.sqrt(len(records))
+    spread = math.hypot(*stds, *np.abs([each - mean for each in means])) / math.sqrt(len(records))
     return TensorStats(
         min(least, key=lambda value: value.real),
         max(greatest, key=lambda value: value.real),
@@ -149,7 +151,7 @@ def data_frame(
 ) -> pandas.DataFrame:
     with needing_extra("pandas", "to_pandas"):
         import pandas
-    table = [(*key, *record) for key, record in rows]
+    table = [(*key, *as_real(record)) for key, record in rows]
     return pandas.DataFrame(table, columns=[*index, *TensorStats._fields]).set_index(index)
 
 

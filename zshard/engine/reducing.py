@@ -12,18 +12,19 @@ import numpy as np
 
 from zshard.engine.array import Array
 from zshard.engine.casting import widened
+from zshard.engine.executor import compiled
 from zshard.engine.planner import ArraySource
-from zshard.engine.scheduler import ITEM_BYTES, Advance, Work, batched, ignore, run
+from zshard.engine.scheduler import Advance, Work, batched, ignore, run
 from zshard.engine.scratch import CACHED_ELEMENTS, NDArray
 from zshard.geometry.box import Box, Shape
 
 if TYPE_CHECKING:
     from distributed import Client
 
-_WAITING_BYTES = 64 << 20  # the most that the summaries of windows take before they are merged
 _SUMMARY_BYTES = 32  # for each element of a result
-_BOOKKEEPING_BYTES = 4096  # for each window that waits
-_COUNTED_ELEMENTS = 1 << 18  # at a time, since NumPy first copies them to 64-bit integers
+_WAITING_BYTES = 64 << 20  # the most that the summaries of windows take before they are merged
+# That is at most 256 windows at a time, which would leave most of a cluster idle.
+_MORE_ON_A_CLUSTER = 32
 _MOST_THREADS = 8  # each has buffers of its own
 
 Axes = tuple[int, ...]
@@ -125,7 +126,7 @@ class _Window(NamedTuple):
 
     @property
     def waiting_bytes(self) -> int:
-        return math.prod(_reduced(self.box.size, self.axes)) * _SUMMARY_BYTES + _BOOKKEEPING_BYTES
+        return math.prod(_reduced(self.box.size, self.axes)) * _SUMMARY_BYTES
 
 
 def summarise(array: Array, reduction: Reduction, axes: Axes) -> Summary:
@@ -140,7 +141,10 @@ def summarise_each(
     client: Client | None = None,
     advance: Advance = ignore,
 ) -> Iterator[Summary]:
-    """Reduce many arrays in one pass. Windows are merged here, in order, wherever they were read."""
+    """Reduce many arrays in one pass. Wherever windows are read, they are merged here, in order.
+
+    Give a `client` only for small summaries, since many more then wait.
+    """
     summaries = _window_summaries(arrays, reduction, client, advance)
     for number, pairs in groupby(summaries, lambda pair: pair[0].number):
         array, axes = arrays[number]
@@ -162,10 +166,8 @@ def _window_summaries(
     client: Client | None,
     advance: Advance,
 ) -> Iterator[tuple[_Window, Summary]]:
-    # `batched` adds the cost of opening a file, which takes no memory.
-    for windows in batched(
-        _windows(arrays), lambda window: window.waiting_bytes - ITEM_BYTES, _WAITING_BYTES
-    ):
+    waiting = _WAITING_BYTES * (1 if client is None else _MORE_ON_A_CLUSTER)
+    for windows in batched(_windows(arrays), lambda window: window.waiting_bytes, waiting):
         stores = {window.array.store for window in windows}
         threads = min(max(store.read_threads for store in stores), _MOST_THREADS)
         most = min(store.task_bytes for store in stores)
@@ -204,9 +206,10 @@ def _summarise_window(reduction: Reduction, window: _Window) -> Summary:
 def _count_patterns(data: NDArray) -> tuple[NDArray, NDArray]:
     """The distinct bit patterns in carrier data, and how often each occurs."""
     flat, counts = data.reshape(-1), np.zeros(256**data.itemsize, np.int64)
-    for start in range(0, flat.size, _COUNTED_ELEMENTS):
-        found = np.bincount(flat[start : start + _COUNTED_ELEMENTS])
-        counts[: len(found)] += found
+    if compiled.is_built:
+        compiled.kernel.count_patterns(flat, counts)
+    else:
+        np.add.at(counts, flat, 1)
     (patterns,) = counts.nonzero()
     return patterns.astype(data.dtype), counts[patterns]
 

@@ -56,6 +56,11 @@ class TensorStats(NamedTuple):
     nonfinite: int
 
 
+def as_real(record: TensorStats) -> TensorStats:
+    """With the real parts of a complex tensor's statistics, to be shown beside others."""
+    return record._replace(min=record.min.real, max=record.max.real, mean=record.mean.real)
+
+
 _EMPTY = TensorStats(math.nan, math.nan, math.nan, math.nan, 0.0, 0, 0)
 
 
@@ -95,7 +100,8 @@ def _summarise(values: NDArray, axes: Axes) -> Summary:
     scale = 1.0
     if values.dtype in (np.float64, np.complex128) and not nonfinite:
         largest = np.abs(values).max()
-        scale = 1 / _SCALE if largest > _EXTREME else _SCALE if largest < 1 / _EXTREME else 1.0
+        if not 1 / _EXTREME < largest < _EXTREME:
+            scale = _SCALE if largest < 1 else 1 / _SCALE
     values = in_double(values if scale == 1 else values * scale)
     sums = *SUM.summarise(values, (0,)), *MOMENTS.summarise(values, (0,))
     return tuple(
@@ -104,27 +110,13 @@ def _summarise(values: NDArray, axes: Axes) -> Summary:
 
 
 def _from_counts(values: NDArray, counts: NDArray) -> Summary:
+    """Types this narrow need no scale, and their means cannot hide their spreads."""
     values, elements = in_double(values), float(counts.sum())
-    terms = values * counts
-    mean = terms.sum() / elements
-    origin = values[0]
-    distances = np.subtract(values, origin, dtype=np.float64)
-    offset = (distances * counts).sum() / elements
-    squares = (np.square(values - mean) * counts).sum()
-    zeros, nonfinite = counts[values == 0].sum(), counts[~np.isfinite(values)].sum()
-    (total,) = SUM.summarise(terms, (0,))
-    found = (
-        values.min(),
-        values.max(),
-        zeros,
-        nonfinite,
-        1.0,
-        total,
-        elements,
-        origin,
-        offset,
-        squares,
-    )
+    (total,) = SUM.summarise(values * counts, (0,))
+    offset = total.item() / elements - float(values[0])
+    squares = (np.square(values - total.item() / elements) * counts).sum()
+    tallies = counts[values == 0].sum(), counts[~np.isfinite(values)].sum()
+    found = values.min(), values.max(), *tallies, 1.0, total, elements, values[0], offset, squares
     return tuple(np.reshape(each, 1) for each in found)
 
 
@@ -143,12 +135,13 @@ def _finish(summary: Summary) -> TensorStats:
     )
     mean = total / int(elements)
     if nonfinite:
-        std, norm = math.nan, math.inf if least == least else math.nan
+        std, norm = math.nan, math.nan if np.isnan(least) else math.inf
     else:
-        std = math.sqrt(squares / elements) / scale
-        norm = math.hypot(math.sqrt(squares), abs(mean) * math.sqrt(elements)) / scale
+        size = abs(mean) * math.sqrt(elements)
+        mean, std = mean / scale, math.sqrt(squares / elements) / scale
+        norm = math.hypot(math.sqrt(squares), size) / scale
     # The plus signs turn bools into integers.
-    return TensorStats(+least, +greatest, mean / scale, std, norm, zeros, nonfinite)
+    return TensorStats(+least, +greatest, mean, std, norm, zeros, nonfinite)
 
 
 def statistics_of(

@@ -53,7 +53,7 @@ class RunStats(Shown, Mapping[int, Stats]):
 
     @property
     def first_nonfinite(self) -> tuple[int, str] | None:
-        """The first step with a NaN or an infinity, and its first such tensor. None if all is finite.
+        """The first step with a NaN or an infinity, and its first such tensor, or None.
 
         Tensors go by layer, and the model's come before the optimizer's. One that has only held
         the infinities that it began with, as a mask does, is named only if no other can be.
@@ -104,7 +104,7 @@ class RunStats(Shown, Mapping[int, Stats]):
 
     @cached_property
     def _growing(self) -> list[Growth]:
-        """Moments start near zero and would crowd out the weights, so each have their own places."""
+        """Moments start near zero and would crowd out the weights, so they are ranked apart."""
         norms: dict[tuple[str, Hashable], list[tuple[int, float]]] = {}
         for step, stats in self.items():
             for name, (shape, dtype) in stats._kinds.items():
@@ -129,7 +129,7 @@ class RunStats(Shown, Mapping[int, Stats]):
         if self._diverged:
             step, names = next(iter(self._diverged.items()))
             title = f"NaN or infinity from step {step}"
-            facts += [("first", names[0]), ("it holds", self[step]._holding(names[0]))]
+            facts += [("first", names[0]), ("not finite in it", self[step]._holding(names[0]))]
             spread = (f"{len(names):,} at {step}" for step, names in self._diverged.items())
             facts.append(("non-finite tensors", _first_few(list(spread))))
             before = max((earlier for earlier in self if earlier < step), default=None)

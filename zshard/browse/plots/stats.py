@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from zshard.browse.display import count, printable
 from zshard.browse.layer_order import is_optimizers, layer_and_role
 from zshard.browse.plots.axes import axes_or_new, set_title
-from zshard.engine.statistics import TensorStats
+from zshard.engine.statistics import TensorStats, as_real
 from zshard.errors import UnsupportedValueError, listing
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Red is kept for what is not finite, and grey for the crowd.
-_COLOURS = [f"tab:{name}" for name in "blue orange green purple brown pink olive cyan".split()]
+_COLOURS = [f"C{number}" for number in (0, 1, 2, 4, 5, 6, 8, 9)]
 _RED, _GREY = "tab:red", "0.65"
 _MOST_TICKS = 32
 _LABEL = 44
@@ -106,8 +106,7 @@ def _check(statistic: str) -> None:
 
 def _value(record: TensorStats | None, statistic: str) -> float:
     """NaN, which leaves a gap, where there is nothing to draw."""
-    value = math.nan if record is None else getattr(record, statistic)
-    value = abs(value) if isinstance(value, complex) else float(value)
+    value = math.nan if record is None else float(getattr(as_real(record), statistic))
     return value if math.isfinite(value) else math.nan
 
 

@@ -42,6 +42,9 @@ def untile_step(
 def tile_band(tiling: bytes, source: _Array, out: _Array, sums: _Array, /) -> None:
     """Fill `out` with sealed tiles, and `sums` with their blocks' checksums."""
 
+def count_patterns(data: _Array, counts: _Array, /) -> None:
+    """Add 1 to the 64-bit count that each element, of 8 or 16 bits, is the index of."""
+
 def instructions() -> str:
     """The name of the loops that were chosen for this processor."""
 

@@ -252,6 +252,32 @@ static PyObject *tile_band(PyObject *module, PyObject *arguments) {
   return result;
 }
 
+static PyObject *count_patterns(PyObject *module, PyObject *arguments) {
+  (void)module;
+  PyObject *elements, *memory, *result = NULL;
+  if (!PyArg_ParseTuple(arguments, "OO", &elements, &memory)) return NULL;
+  Py_buffer views[2];
+  struct loans loans = {views, 0};
+  struct array data, counts;
+  if (borrow(&loans, elements, PyBUF_C_CONTIGUOUS, &data) &&
+      borrow(&loans, memory, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, &counts) &&
+      require(data.itemsize <= 2 && (uintptr_t)data.data % data.itemsize == 0 &&
+                  (uintptr_t)counts.data % sizeof(uint64_t) == 0 &&
+                  (size_t)views[1].len == sizeof(uint64_t) << 8 * data.itemsize,
+              "counts that do not fit the elements")) {
+    uint64_t *each = (uint64_t *)counts.data;
+    const uint8_t *narrow = data.data;
+    const uint16_t *wide = views[0].buf;
+    Py_ssize_t count = views[0].len / data.itemsize;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count; i++) each[data.itemsize == 1 ? narrow[i] : wide[i]]++;
+    Py_END_ALLOW_THREADS
+    result = Py_NewRef(Py_None);
+  }
+  give_back(&loans);
+  return result;
+}
+
 static PyObject *instructions(PyObject *module, PyObject *nothing) {
   (void)module, (void)nothing;
   return PyUnicode_FromString(loops->name);
@@ -268,6 +294,7 @@ static PyMethodDef functions[] = {
     {"write_files", write_files, METH_VARARGS, NULL},
     {"untile_step", untile_step, METH_VARARGS, NULL},
     {"tile_band", tile_band, METH_VARARGS, NULL},
+    {"count_patterns", count_patterns, METH_VARARGS, NULL},
     {"instructions", instructions, METH_NOARGS, NULL},
     {"use_portable_loops", use_portable_loops, METH_O, NULL},
     {NULL, NULL, 0, NULL},
