@@ -5,29 +5,23 @@ Every string passes through `printable`, so a name is only ever text.
 
 from __future__ import annotations
 
-import html
-import re
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from zshard.browse import markup
+from zshard.browse.folding import fold as fold
+from zshard.browse.markup import Columns, Pictured
 from zshard.geometry.box import Shape
 
 _CELL = 120
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = _CELL
-_STYLE = (
-    "<style>.zshard{font-size:13px;line-height:1.45}"
-    ".zshard table{border-collapse:collapse;margin:6px 0 0;width:auto;font:inherit}"
-    ".zshard th,.zshard td{padding:2px 14px 2px 0!important;text-align:left!important}"
-    ".zshard tr{background:none!important}"
-    ".zshard thead th{border-bottom:1px solid #8888}"
-    ".zshard .facts td:first-child{opacity:.7}"
-    ".zshard .rows{max-height:26em;overflow:auto}"
-    ".zshard .rows td{white-space:nowrap;font-variant-numeric:tabular-nums}"
-    ".zshard .rows td:first-child{font-family:monospace}</style>"
-)
+_ROWS_AT_A_PROMPT = 20
+
+Row = Sequence[object]
 
 
 def printable(text: object, most: int | None = None) -> str:
@@ -35,6 +29,8 @@ def printable(text: object, most: int | None = None) -> str:
     shown = str(text)
     if most is not None and len(shown) > most:
         shown = f"{shown[: most // 2]}…{shown[-most // 2 :]}"
+    if shown.isprintable():
+        return shown
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)
 
 
@@ -54,68 +50,73 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def fold(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
-    """Group names that differ only in their numbers and are of one kind, each under a label."""
-    groups: dict[Hashable, list[str]] = {}
-    for name, kind in kinds.items():
-        groups.setdefault((re.sub(r"\d+", "0", name), kind), []).append(name)
-    folded: dict[str, list[str]] = {}
-    for names in groups.values():
-        columns = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
-        label = "".join(parts[0] if len(set(parts)) == 1 else _span(parts) for parts in columns)
-        folded[label + " " * (label in folded) * len(folded)] = names
-    return folded
+class Section(NamedTuple):
+    """Rows that a notebook can collapse, under a title and a remark."""
 
-
-def _span(numbers: Sequence[str]) -> str:
-    ordered = sorted(set(numbers), key=lambda digits: (len(digits), digits))
-    return "{" + (",".join(ordered) if len(ordered) <= 3 else f"{ordered[0]}…{ordered[-1]}") + "}"
+    title: str
+    remark: str
+    rows: Sequence[Row]
+    is_open: bool = False
+    header: Sequence[str] = ()  # if it is not the view's
 
 
 @dataclass
 class Display:
+    """HTML shows `sections`, if there are any, in place of `rows`. Only text shows `details`."""
+
     title: str
     facts: Sequence[tuple[str, object]] = ()
     header: Sequence[str] = ()
-    rows: Sequence[Sequence[object]] = field(default_factory=list)
-
-    def _cells(self, most: int | None) -> tuple[list[list[str]], str]:
-        rows = self.rows[:most]
-        rest = len(self.rows) - len(rows)
-        cells = [
-            [printable(cell, None if most is None else 4 * _CELL) for cell in row] for row in rows
-        ]
-        return cells, f"… and {count(rest, 'more row')}" if rest else ""
+    rows: Sequence[Row] = field(default_factory=list)
+    sections: Sequence[Section] = ()
+    details: Sequence[tuple[str, object]] = ()
+    picture: Pictured | None = None
 
     def html(self, most: int = 300) -> str:
-        def tag(name: str, texts: Iterable[str]) -> str:
-            return f"<tr>{''.join(f'<{name}>{html.escape(t)}</{name}>' for t in texts)}</tr>"
-
-        cells, rest = self._cells(most)
-        facts = "".join(
-            tag("td", (printable(key, _CELL), printable(value, _CELL))) for key, value in self.facts
-        )
-        rows = "".join(tag("td", row) for row in cells)
-        table = f"<thead>{tag('th', self.header)}</thead><tbody>{rows}</tbody>"
-        return (
-            # The classes after the first keep Jupyter from reading $...$ in a name as mathematics.
-            f'<div class="zshard tex2jax_ignore mathjax_ignore">{_STYLE}'
-            f"<strong>{html.escape(printable(self.title))}</strong>"
-            f'<table class="facts">{facts}</table>'
-            + (f'<div class="rows"><table>{table}</table>{rest}</div>' if cells else "")
-            + "</div>"
-        )
+        sections = self.sections or [Section("", "", self.rows)]
+        sections = [section for section in sections if section.rows]
+        shares = markup.shares([len(section.rows) for section in sections], most)
+        shown = [_cells(s.rows[:share]) for s, share in zip(sections, shares, strict=True)]
+        main = [
+            row for s, rows in zip(sections, shown, strict=True) for row in rows if not s.header
+        ]
+        common, body = Columns([*map(printable, self.header)], main), ""
+        for section, rows in zip(sections, shown, strict=True):
+            columns = Columns(section.header, rows) if section.header else common
+            table = columns.table(rows, _rest(len(section.rows) - len(rows)))
+            title, remark = printable(section.title, _CELL), printable(section.remark)
+            body += markup.details(title, remark, table, section.is_open) if title else table
+        title = printable(self.title, 4 * _CELL)
+        return markup.page(title, _pairs(self.facts), self.picture, body)
 
     def text(self, most: int | None = None) -> str:
-        cells, rest = self._cells(most)
-        facts = [[printable(key, _CELL), printable(value, _CELL)] for key, value in self.facts]
-        lines = [printable(self.title), *(f"  {line}" for line in _aligned(facts))]
+        longest = None if most is None else 4 * _CELL
+        cells = [[printable(cell, longest) for cell in row] for row in self.rows[:most]]
+        facts = _aligned(_pairs([*self.facts, *self.details]))
+        lines = [printable(self.title), *(f"  {line}" for line in facts)]
         if cells:
-            lines += ["", *_aligned([list(self.header), *cells])]
-        return "\n".join([*lines, rest] if rest else lines)
+            lines += ["", *_aligned([[*map(printable, self.header)], *cells])]
+        if rest := _rest(len(self.rows) - len(cells)):
+            lines.append(rest)
+        return "\n".join(lines)
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def _cells(rows: Sequence[Row]) -> list[list[Pictured]]:
+    return [
+        [Pictured(printable(c, 4 * _CELL), c.svg if type(c) is Pictured else "") for c in row]
+        for row in rows
+    ]
+
+
+def _pairs(facts: Iterable[tuple[str, object]]) -> list[tuple[str, str]]:
+    return [(printable(key, _CELL), printable(value, 2 * _CELL)) for key, value in facts]
+
+
+def _rest(rows: int) -> str:
+    return f"… and {count(rows, 'more row')}" if rows else ""
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [min(max(map(len, column)), _CELL) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -126,8 +127,13 @@ class Shown(ABC):
     @abstractmethod
     def _display(self) -> Display: ...
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """A notebook wants both forms, and would otherwise make the view twice."""
+        view = self._display()
+        return {"text/html": view.html(), "text/plain": view.text(_ROWS_AT_A_PROMPT)}
+
     def _repr_html_(self) -> str:
         return self._display().html()
 
     def __repr__(self) -> str:
-        return self._display().text(most=20)
+        return self._display().text(_ROWS_AT_A_PROMPT)

@@ -12,7 +12,10 @@ from dask.base import DaskMethodsMixin, replace_name_in_key
 from dask.typing import Key
 from dask.utils import format_bytes
 
-from zshard.browse.display import Display, Shown, count, fold, format_shape
+from zshard.browse.display import Display, Row, Section, Shown, count, format_shape
+from zshard.browse.folding import fold
+from zshard.browse.overview import section_of
+from zshard.browse.parts import Part, parts_of
 from zshard.browse.plan_graph import PlanGraph, graph_of
 from zshard.browse.plots.grid import draw
 from zshard.engine.graph import Graph, fuse
@@ -159,17 +162,23 @@ class Plan(Shown, DaskMethodsMixin):
         plan._graph = self._graph._replace(tasks=tasks, keys=keys)
         return plan
 
-    def _display(self) -> Display:
-        sharding = self._assignment.sharding
-        rules, rows = sharding.rules, []
-        first = next(iter(self._coordinates.values()))
-        kinds = {name: (array.shape, self.rules[name]) for name, array in self._arrays.items()}
+    def _section(self, part: Part, parts: list[Part]) -> Section:
+        rules, first = self._assignment.sharding.rules, next(iter(self._coordinates.values()))
+        kinds = {name: (array.shape, self.rules[name]) for name, array in part.arrays.items()}
+        rows: list[Row] = []
         for label, names in fold(kinds).items():
             pattern, totals = self.rules[names[0]], _sum([self._totals[n] for n in names])
             rule = "replicated" if pattern is None else f"{pattern}: {rules[pattern]}"
             shapes = self._arrays[names[0]].shape, self._assignment.shard(names[0], first).shape
             sizes = format_bytes(totals.bytes_needed), format_bytes(totals.bytes_read)
-            rows.append([label, len(names), rule, " → ".join(map(format_shape, shapes)), *sizes])
+            rows.append([label, len(names), rule, *map(format_shape, shapes), *sizes])
+        replicated = sum(self.rules[name] is None for name in kinds)
+        remark = count(len(kinds), "tensor") + (f", {replicated:,} replicated" * bool(replicated))
+        return section_of(part, parts, remark, rows)
+
+    def _display(self) -> Display:
+        sharding, parts = self._assignment.sharding, parts_of(self._arrays)
+        sections = [self._section(part, parts) for part in parts]
         read = f"{format_bytes(self.bytes_read)} in {count(self.requests, 'request')}"
         if self.bytes_needed:
             read += f" ({self.bytes_read / self.bytes_needed:.2f}× what is needed)"
@@ -178,5 +187,6 @@ class Plan(Shown, DaskMethodsMixin):
         ranks = count(sharding.world_size, "rank")
         if len(self._coordinates) < sharding.world_size:
             ranks = f"rank {next(iter(self._coordinates))}"
-        header = ["name", "tensors", "rule", "shape → first shard", "needed", "read"]
-        return Display(f"Plan for {ranks}", facts, header, rows)
+        header = ["name", "tensors", "rule", "shape", "first shard", "needed", "read"]
+        rows = [row for section in sections for row in section.rows]
+        return Display(f"Plan for {ranks}", facts, header, rows, sections)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dask.utils import format_bytes
 
-from zshard.browse.display import Display, Shown, count
+from zshard.browse.display import Display, Section, Shown, count
+from zshard.browse.folding import fold
 from zshard.engine.array import Array
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import Advance, Work, batched, run
@@ -106,7 +107,15 @@ class VerifyReport(Shown):
         if self.unchecked:
             facts.append(("unchecked", f"{count(len(self.unchecked), 'name')} with no checksums"))
         title = "No damage found" if self.ok else f"Damaged: {len(self.damaged):,}"
-        return Display(title, facts, ["name", "damage"], list(self.damaged.items()))
+        if self.ok:
+            facts.append(("note", "verify checks the bytes; stats finds NaNs and infinities"))
+        rows = list(self.damaged.items())
+        unchecked = [[label] for label in fold(dict.fromkeys(self.unchecked))]
+        sections = [
+            Section("damaged", count(len(rows), "name"), rows, is_open=True),
+            Section("unchecked", count(len(self.unchecked), "name"), unchecked, header=["name"]),
+        ]
+        return Display(title, facts, ["name", "damage"], rows, sections)
 
 
 def verify(

@@ -20,7 +20,7 @@ _MOST_TICKS = 9
 def draw(name: str, grid: Grid, targets: dict[Box, list[int]] | None, ax: Axes | None) -> Axes:
     if not grid.shape or not grid.size:
         raise UnsupportedValueError(f"{name!r} has shape {grid.shape}, so there is nothing to draw")
-    rows, columns = _dims_to_show(grid, targets or {})
+    rows, columns = dims_to_show(grid, targets or {})
     ax = axes_or_new(ax, 1.9 if rows is None else 4.6)
     if targets:
         _draw_targets(ax, targets, rows, columns)
@@ -46,7 +46,7 @@ def draw(name: str, grid: Grid, targets: dict[Box, list[int]] | None, ax: Axes |
     return ax
 
 
-def _dims_to_show(grid: Grid, targets: dict[Box, list[int]]) -> tuple[int | None, int]:
+def dims_to_show(grid: Grid, targets: dict[Box, list[int]]) -> tuple[int | None, int]:
     """The two dims that are cut the most."""
 
     def cuts(dim: int) -> tuple[int, int]:

@@ -1,0 +1,138 @@
+"""Which of a checkpoint's tensors are a model's or an optimizer's, going by their usual names."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from zshard.engine.array import Array
+from zshard.formats.contents import LargeValue, RankValues
+from zshard.formats.quantized import Quantization
+from zshard.spec.values import Unreadable
+from zshard.tree.trees import SUBCLASS
+
+Role = Literal["model", "optimizer"] | None
+
+_OPTIMIZER_KEY = r"(?:\w+_)?(?:optim|optimi[sz]er)s?(?:_states?|_state_dict)?|opt_state"
+_OPTIMIZER = re.compile(rf"((?:[^/]*/){{0,2}}?(?:{_OPTIMIZER_KEY}))(?:/|\.state|\.param_groups)")
+_FLAT_OPTIMIZER = re.compile(r"(optimizer)\.")  # Megatron's
+_SECTION = re.compile(r"(|.*?[/.])(?:state|param_groups|extra)(?:[/.]|$)")
+_MODEL = re.compile(
+    r"((?:[^/]*/)??(?:model|module|net|network|params|state_dict|model_state(?:_dict)?))/"
+)
+_MOST_PARTS = 8
+_UNREAD = (RankValues, LargeValue, Unreadable)
+
+_PARAMETER = re.compile(r"(\w+_proj_)?(weight|bias|kernel)(_[ih]h(_l\d+)?(_reverse)?)?")
+_BUFFER = re.compile(r"running_(mean|var)|inv_freq|masked_bias|_extra_state|\w*rng_state")
+_LOSS = re.compile(r"(loss|criterion)\w*\.weight$")  # its weights are a buffer
+_HEAD = re.compile(r"(head|output|output_layer|embed_out|decoder)\.weight$")
+_EMBEDDING = re.compile(r"emb|wte|shared")
+
+
+class Part(NamedTuple):
+    """What is below one key of a state."""
+
+    key: str  # empty for what is at the top, or below any of many keys
+    role: Role
+    leaves: dict[str, object]
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, Array)}
+
+    @property
+    def is_whole(self) -> bool:
+        """False if it has values that were not read, which may hold more tensors."""
+        unread = (n for n, leaf in self.leaves.items() if type(leaf) in _UNREAD)
+        # At the top of a state, only a dotted name is a module's.
+        inside = (name for name in unread if self.key or "." in name or name == "state")
+        return all("param_groups" in name or name.endswith("_extra_state") for name in inside)
+
+
+def parts_of(leaves: Mapping[str, object]) -> list[Part]:
+    """Every leaf is in one part."""
+    optimizers = {name.partition("param_groups")[0] for name in leaves if "param_groups" in name}
+    found: dict[tuple[str, Role], dict[str, object]] = defaultdict(dict)
+    for name, leaf in leaves.items():
+        found[_place(name, optimizers)][name] = leaf
+    parts = [Part(key, role, members) for (key, role), members in found.items()]
+    if sum(bool(part.arrays) for part in parts) > _MOST_PARTS:
+        return _fewer(parts)
+    if any(part.role == "model" and part.arrays for part in parts):
+        return parts  # so other keys with the same names, such as gradients, are not models
+    return [part._replace(role="model") if _is_state_dict(part) else part for part in parts]
+
+
+def _place(name: str, optimizers: set[str]) -> tuple[str, Role]:
+    if match := "opt" in name and (_OPTIMIZER.match(name) or _FLAT_OPTIMIZER.match(name)):
+        return match[1], "optimizer"
+    if optimizers and (match := _SECTION.match(name)) and match[1] in optimizers:
+        return match[1][:-1], "optimizer"
+    if match := _MODEL.match(name):
+        return match[1], "model"
+    return name.partition("/")[0] if "/" in name else "", None
+
+
+def _fewer(parts: list[Part]) -> list[Part]:
+    """Keys that are this many are likely layers or experts, and their rows should fold together."""
+    known = [part for part in parts if part.role]
+    kept = known if len(known) < _MOST_PARTS else []
+    rest = (part for part in parts if not (kept and part.role))
+    return [*kept, Part("", None, {k: leaf for part in rest for k, leaf in part.leaves.items()})]
+
+
+def _is_state_dict(part: Part) -> bool:
+    return part.role is None and any(name.endswith(".weight") for name in part.arrays)
+
+
+class ParameterCount(NamedTuple):
+    number: int
+    is_exact: bool  # or else it is a bound, which may include buffers or a tied weight's copy
+
+
+def trained_names(optimizers: Iterable[Part]) -> set[str]:
+    """The parameters that optimizers know by name, as `<section>/<name>/<field>` or with dots."""
+    entry = re.compile(r"(?:^|[/.])(?:state|param_groups)[/.](.+)[/.]")
+    matches = (entry.search(name) for part in optimizers for name in part.leaves)
+    return {match[1] for match in matches if match}
+
+
+def count_parameters(model: Part, trained: set[str], keeps_ties: bool) -> ParameterCount | None:
+    """None where the stored elements are not the parameters, as when several share a byte."""
+    arrays, quantization = model.arrays, Quantization(model.leaves)
+    if not model.is_whole or any(name.endswith(SUBCLASS) for name in model.leaves):
+        return None
+    certain: set[Array] = set()
+    possible: set[Array] = set()
+    for name, array in arrays.items():
+        field, dtype = name.replace("/", ".").rpartition(".")[2], array.dtype
+        is_trained = name in trained or name.removeprefix(f"{model.key}/") in trained
+        if dtype.family == "bool" or dtype.name == "int64":  # masks, indices and counters
+            continue
+        if not is_trained and (array.name in quantization.companions or _BUFFER.fullmatch(field)):
+            continue
+        is_quantized = array.name in quantization.weights or dtype.family in ("int", "opaque")
+        if is_quantized and not dtype.is_float8:
+            return None
+        is_copy = not keeps_ties and _HEAD.search(name) and _has_embedding(arrays, array)
+        is_certain = is_trained or (_is_named_as_parameter(name, field, array) and not is_copy)
+        (certain if is_certain else possible).add(array)
+    number = sum(math.prod(array.shape) for array in certain | possible)
+    return ParameterCount(number, possible <= certain)
+
+
+def _is_named_as_parameter(name: str, field: str, array: Array) -> bool:
+    is_mask = field == "bias" and len(array.shape) > 1  # as GPT-2 has
+    return bool(_PARAMETER.fullmatch(field)) and not is_mask and not _LOSS.search(name)
+
+
+def _has_embedding(arrays: Mapping[str, Array], head: Array) -> bool:
+    """Whether an output layer could be a copy of the embedding that it was tied to."""
+    return any(
+        other is not head and other.shape == head.shape and _EMBEDDING.search(name)
+        for name, other in arrays.items()
+    )

@@ -1,0 +1,114 @@
+"""The step and the learning rate, found where training programs keep them."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from zshard.browse.indexing import read_index
+from zshard.engine.array import Array
+from zshard.formats.contents import Contents, LargeValue
+from zshard.storage.waiting import best_effort
+from zshard.tree import trees
+
+# Other keys, such as a data loader's or a scheduler's, count steps of their own.
+_OWNER = r"((app|meta|metadata|state|client_state|train(ing|er)?(_state)?)[/.])?"
+_STEP = re.compile(_OWNER + r"(global_steps?|step|iteration|iter_num)")
+_OPTIMIZER_STEP = re.compile(r"(.*[/.])?state[/.].+[/.]step")
+_GROUP_RATE = re.compile(r"(.*[/.])?param_groups[/.].+[/.]lr")
+_SCHEDULER_RATE = re.compile(r".*[/.]_last_lr")
+_RATE = re.compile(_OWNER + r"(lr|learning_rate)")
+_TRAINER_STATE = "trainer_state.json"  # transformers keeps its step there
+_MOST_READS = 8
+
+
+def with_settings(values: dict[str, object]) -> dict[str, object]:
+    """Plain values, with an optimizer's parameter groups read where they are one large value."""
+    large = [(name, leaf) for name, leaf in values.items() if type(leaf) is LargeValue]
+    found = dict(values)
+    for name, leaf in [pair for pair in large if pair[0].endswith("param_groups")][:_MOST_READS]:
+        with best_effort():
+            inside = trees.leaves(leaf.read(), (name,))
+            found.update((trees.name_of(path), member) for path, member in inside)
+            del found[name]
+    return found
+
+
+class Training:
+    """With `may_read`, it reads the few small tensors, or the file, that hold its answers."""
+
+    def __init__(self, contents: Contents, leaves: Mapping[str, object], may_read: bool) -> None:
+        self._contents, self._leaves, self._may_read = contents, leaves, may_read
+
+    def step(self) -> str | None:
+        """It says where a step came from, unless that is simply `step`."""
+        for source, value in self._steps():
+            if len(numbers := self._numbers([value])) == 1 and numbers[0].is_integer():
+                return f"{int(numbers[0]):,}" + (f" ({source})" if source != "step" else "")
+        return None
+
+    def _steps(self) -> Iterator[tuple[str, object]]:
+        yield from self._named(_STEP)
+        if self._may_read and _TRAINER_STATE in self._contents.files:
+            step = None
+            with best_effort(), suppress(ValueError, LookupError, TypeError, RecursionError):
+                step = json.loads(self._contents.files[_TRAINER_STATE])["global_step"]
+            yield _TRAINER_STATE, step
+        counters = (name for name in self._leaves if name.endswith("step"))
+        if first := next(filter(_OPTIMIZER_STEP.fullmatch, counters), None):
+            yield "the optimizer's count for its first parameter", self._leaves[first]
+
+    def learning_rate(self) -> str | None:
+        """The distinct rates of the parameter groups, or else one that the state names."""
+        named = [(name, leaf) for name, leaf in self._leaves.items() if name.endswith("lr")]
+        for pattern in (_GROUP_RATE, _SCHEDULER_RATE):
+            if rates := self._numbers(leaf for name, leaf in named if pattern.fullmatch(name)):
+                return _format_rates(rates)
+        for source, value in self._named(_RATE):
+            if rates := self._numbers([value]):
+                return f"{_format_rates(rates)} ({source})"
+        return None
+
+    def _named(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, object]]:
+        """The state's own values, shallowest first, and then the attributes."""
+        names = sorted(filter(pattern.fullmatch, self._leaves), key=lambda name: name.count("/"))
+        yield from ((name, self._leaves[name]) for name in names)
+        for key, value in self._contents.attrs.items():
+            if isinstance(key, str) and pattern.fullmatch(key):
+                yield f"attrs[{key!r}]", value
+
+    def _numbers(self, values: Iterable[object]) -> list[float]:
+        """The distinct numbers among some values, or none unless all of them can be had."""
+        members = [m for v in values for m in (v if isinstance(v, list | tuple) else [v])]
+        arrays = {member for member in members if isinstance(member, Array)}
+        if len(arrays) > _MOST_READS * self._may_read:
+            return []
+        read = {array: _scalar(array) for array in arrays}
+        found = [read[m] if isinstance(m, Array) else m for m in members if m is not None]
+        numbers = [float(number) for number in found if _is_number(number)]  # type: ignore[arg-type]
+        return sorted(set(numbers)) if len(numbers) == len(found) else []
+
+
+def _is_number(value: object) -> bool:
+    """One that a float holds exactly."""
+    if isinstance(value, int | np.integer):
+        return not isinstance(value, bool) and abs(int(value)) <= 2**53
+    return isinstance(value, float | np.floating)
+
+
+def _scalar(array: Array) -> object:
+    if math.prod(array.shape) == 1 and array.dtype.family in ("int", "float"):
+        with best_effort():
+            return read_index(array, ..., array.dtype, in_task=True).item()
+    return None
+
+
+def _format_rates(rates: list[float]) -> str:
+    if len(rates) > 4:
+        return f"{rates[0]:.6g} to {rates[-1]:.6g}, {len(rates):,} different rates"
+    return ", ".join(f"{rate:.6g}" for rate in rates)
