@@ -184,6 +184,37 @@ def test_bad_sharding_files_name_the_cause(tmp_path, text, message):
         read_sharding(str(tmp_path / "file"))
 
 
+@pytest.mark.parametrize(
+    "text", [JSON, JSON.replace("\n", ""), JSON.replace('"tp"', "\u201ctp\u201d"), TOML]
+)
+def test_a_sharding_given_inline(text):
+    assert repr(read_sharding(text)) == repr(EXPECTED)
+    assert repr(read_sharding(text + " " * 5000)) == repr(EXPECTED)  # too long for a file's name
+
+
+def test_a_file_wins_over_the_sharding_that_its_name_spells(run):
+    name = '{"mesh": {"x": 2}, "rules": {"*": ["x"]}}'
+    assert run(f"plan a --sharding '{name}' --json")["rules"]["model/w"] == "*"
+    Path(name).write_text(TOML)
+    assert run(f"plan a --sharding '{name}' --json")["rules"]["model/w"] == "*w"
+
+
+@pytest.mark.parametrize("text", ["tp=4", "{mesh: {tp: 4}}", "{'mesh': {'tp': 4}}", "lr=3/tp.toml"])
+def test_what_is_neither_a_file_nor_a_sharding_gets_an_example(run, text):
+    [error] = run(f'plan a --sharding "{text}" --json', 2)["errors"]
+    assert error["type"] == "ShardingError" and "neither a file's name nor" in error["message"]
+    run(f"plan a {error['notes'][0].partition(' as in ')[2]}")
+
+
+def test_diff_folds_its_table_and_never_its_json(command):
+    zshard.save_sharded("a", {f"h.{n}": np.ones(2) for n in range(9)})
+    zshard.save_sharded("b", {f"h.{n}": np.full(2, np.nan) for n in range(9)})
+    assert "h.{0…8}" in command("diff a b", 1)
+    assert command("diff a b --all", 1).count("second\n") == 9
+    found = command("diff a b --json", 1)["differences"]
+    assert [each["nonfinite"] for each in found.values()] == ["second"] * 9
+
+
 def test_the_version_names_the_executor(executor, capsys):
     with pytest.raises(SystemExit):
         main(["--version"])

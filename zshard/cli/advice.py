@@ -41,6 +41,7 @@ PHRASES = {
     "give zshard.open(path).dequantize(": "use Python, and give zshard.open(path).dequantize(",
     "zshard.open(path).tree has": "In Python, zshard.open(path).tree has",
     "give zshard.open(path).assign({name: None})": "use exclude=",
+    "give ckpt.assign({name: ckpt[name].astype(dtype)})": "use 'zshard reshard' first",
     "Fused needs the size of each part, as in Fused('tp', [4096, 1024, 1024])": (
         '"sizes" is a list with the size of each part, such as [4096, 1024, 1024]'
     ),

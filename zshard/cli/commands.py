@@ -1,4 +1,4 @@
-"""The commands that compare and convert: diff, plan, reshard, average, export and salvage."""
+"""The commands that compare and convert: diff, plan, reshard, export and salvage."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from zshard.cli.outcome import Outcome
 from zshard.cli.sharding_file import read_sharding
 from zshard.errors import listing, warn
 from zshard.jobs.salvage import salvage as salvage_job
-from zshard.storage.locate import locate, second_options
 from zshard.tree.selection import Excluding, Select
 
 _JOB_OPTIONS = "client", "progress", "storage_options", "dst_storage_options"
@@ -62,29 +61,14 @@ def plan(args: Namespace) -> Outcome:
 
 
 def reshard(args: Namespace) -> Outcome:
-    return _resharded(args.path, args)
+    return resharded(args.path, _select(args), args)
 
 
-def average(args: Namespace) -> Outcome:
-    if args.overwrite and args.dst_came_first:
-        raise zshard.UnsupportedValueError(
-            f"{args.dst!r} may be one of the checkpoints to average; with --overwrite, put "
-            "--output after them"
-        )
-    target = locate(args.dst, second_options(args.dst_storage_options, args.storage_options))
-    sources = [zshard.open(path, storage_options=args.storage_options) for path in args.path]
-    if target.url in [source.path for source in sources]:
-        raise zshard.CheckpointExistsError(
-            f"{target.where()} is one of the checkpoints to average; give --output another path"
-        )
-    return _resharded(zshard.average(sources, args.weights), args)
-
-
-def _resharded(source: str | zshard.Checkpoint, args: Namespace) -> Outcome:
+def resharded(source: str | zshard.Checkpoint, select: Select, args: Namespace) -> Outcome:
     sharding = None if args.sharding is None else read_sharding(args.sharding)
-    options = _given(args, "compression", "layout", "overwrite")
+    options = _given(args, "compression", "layout", "overwrite", "rename", *_JOB_OPTIONS)
     options["dtype"] = _dtype(args)
-    return written(zshard.reshard(source, args.dst, sharding, **options, **_job(args)))
+    return written(zshard.reshard(source, args.dst, sharding, select=select, **options))
 
 
 def export(args: Namespace) -> Outcome:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from zshard.cli import commands, inspecting, listing, managing, stats, usage
+from zshard.cli import averaging, commands, inspecting, listing, managing, stats, usage
 from zshard.cli.outcome import Outcome
 from zshard.errors import StorageError, UnsupportedValueError
 
@@ -22,7 +22,7 @@ _COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "diff": commands.diff,
     "plan": commands.plan,
     "reshard": commands.reshard,
-    "average": commands.average,
+    "average": averaging.average,
     "export": commands.export,
     "salvage": commands.salvage,
     "ls": listing.ls,

@@ -78,16 +78,14 @@ class DiffReport(Shown):
         raise UnsupportedValueError("a diff's truth would be ambiguous; test its .equal")
 
     def _display(self, folded: bool = True) -> Display:
-        ordered = dict(sorted(self.differences.items(), key=lambda d: _rank(d[1]), reverse=True))
-        rows = list(_rows(ordered, folded))
         lone = [
             _Row(label, len(names), f"only in the {side}")
             for side, only in (("first", self.only_in_first), ("second", self.only_in_second))
             for label, names in _groups(dict.fromkeys(only), folded).items()
         ]
-        rows = sorted([*lone, *rows], key=lambda row: not row.nonfinite)
+        rows = sorted([*lone, *_rows(self.differences, folded)], key=lambda row: not row.nonfinite)
         total = sum(row.members for row in rows)
-        sides = Counter(d.nonfinite for d in ordered.values())
+        sides = Counter(d.nonfinite for d in self.differences.values())
         facts = [("identical", f"{len(self.same):,}")]
         facts += [(f"NaN or inf in {side}", f"{n:,}") for side, n in sides.items() if side]
         header = ["name", "count", "difference", "max abs", "relative", "NaN or inf in"]
@@ -120,20 +118,24 @@ def _groups(kinds: Mapping[str, Hashable], folded: bool) -> dict[str, list[str]]
     return fold(kinds) if folded else {name: [name] for name in kinds}
 
 
-def _rows(worst_first: dict[str, Difference], folded: bool) -> Iterator[_Row]:
-    """Layers that differ in the same way share a row, but the worst of them has its own."""
+def _rows(differences: dict[str, Difference], folded: bool) -> Iterator[_Row]:
+    """Worst first. Layers that differ in the same way share a row, but their worst has its own."""
 
     def kind(d: Difference) -> Hashable:
         if d.relative is None:
             return d.detail
-        return d.nonfinite, d.kind == "dtype" and d.detail.partition(", ")[0]
+        return d.nonfinite, d.kind == "dtype" and d.detail.partition(", ")[0]  # the two dtypes
 
-    for label, names in _groups({n: kind(d) for n, d in worst_first.items()}, folded).items():
+    ranks = {name: _rank(d) for name, d in differences.items()}
+    groups = _groups({name: kind(d) for name, d in differences.items()}, folded)
+    worst = {label: max(names, key=ranks.__getitem__) for label, names in groups.items()}
+    for label in sorted(groups, key=lambda label: ranks[worst[label]], reverse=True):
+        names, first = groups[label], worst[label]
         parts = {label: names}
-        if len({worst_first[name] for name in names}) > 1:
-            parts = {names[0]: names[:1], **fold(dict.fromkeys(names[1:]))}
+        if len({differences[name] for name in names}) > 1:
+            parts = {first: [first], **fold({name: None for name in names if name != first})}
         for part, members in parts.items():
-            yield _row(part, [worst_first[name] for name in members])
+            yield _row(part, [differences[name] for name in members])
 
 
 def _row(label: str, members: list[Difference]) -> _Row:

@@ -1,0 +1,56 @@
+"""average: the mean of several checkpoints, written as reshard writes one."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from zshard.browse.checkpoint import Checkpoint, contents_of
+from zshard.cli.commands import _select, resharded
+from zshard.cli.outcome import Outcome
+from zshard.errors import CheckpointExistsError, UnsupportedValueError
+from zshard.formats.contents import Contents
+from zshard.formats.roles import Roles
+from zshard.jobs.average import average as average_job
+from zshard.storage.locate import locate, second_options
+from zshard.tree.selection import Selection
+from zshard.tree.trees import Tree
+
+
+def average(args: Namespace) -> Outcome:
+    if args.overwrite and args.dst_came_first:
+        raise UnsupportedValueError(
+            f"{args.dst!r} may be one of the checkpoints to average; with --overwrite, put "
+            "--output after them"
+        )
+    target = locate(args.dst, second_options(args.dst_storage_options, args.storage_options))
+    sources = [contents_of(path, args.storage_options) for path in args.path]
+    if target.url in [source.store.url for source in sources]:
+        raise CheckpointExistsError(
+            f"{target.where()} is one of the checkpoints to average; give --output another path"
+        )
+    select = _select(args)
+    if select is not None and (parts := _selected(sources, Selection(select))):
+        sources, select = parts, None
+    return resharded(average_job(map(Checkpoint, sources), args.weights), select, args)
+
+
+def _selected(sources: list[Contents], selection: Selection) -> list[Contents] | None:
+    """Select before averaging, so that the sources need not agree in what is left out.
+
+    None if that would hide what a tensor is, as leaving out a quantized weight's scale does.
+    """
+    wholes = [source.with_values(selection) for source in sources]
+    parts = [*map(selection.prune, wholes[:-1]), selection.apply(wholes[-1])]
+    if any(
+        _special(whole, part) != _special(part, part)
+        for whole, part in zip(wholes, parts, strict=True)
+    ):
+        return None
+    return list(map(Contents.derived, sources, parts))
+
+
+def _special(context: Tree, part: Tree) -> set[str]:
+    """The tensors of a part that its context shows to be no ordinary weights."""
+    roles = Roles(context, part, None)
+    special = {*roles.counters, *roles.quantization.weights, *roles.quantization.companions}
+    return special & {array.name for _, array in roles.arrays}
