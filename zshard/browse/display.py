@@ -82,7 +82,7 @@ class Display:
         ]
         common, body = Columns([*map(printable, self.header)], main), ""
         for section, rows in zip(sections, shown, strict=True):
-            columns = Columns(section.header, rows) if section.header else common
+            columns = Columns([*map(printable, section.header)], rows) if section.header else common
             table = columns.table(rows, _rest(len(section.rows) - len(rows)))
             title, remark = printable(section.title, _CELL), printable(section.remark)
             body += markup.details(title, remark, table, section.is_open) if title else table

@@ -8,18 +8,18 @@ from zshard.browse.markup import Pictured
 from zshard.browse.plots.grid import dims_to_show
 from zshard.geometry.grid import Grid
 
-_LONGEST, _SHORTEST = 160, 24  # pixels
+_LONGEST, _SHORTEST = 128, 24  # pixels
 
 
 def picture(grid: Grid) -> Pictured | None:
-    """In the tensor's proportions as far as they fit, with a caption that names the dims."""
+    """In the tensor's proportions as far as they fit, with a caption if it has more dims."""
     if not grid.shape or not grid.size:
         return None
     rows, columns = dims_to_show(grid, {})
     lengths = grid.shape[columns], (0 if rows is None else grid.shape[rows])
     width, height = (max(_LONGEST * length // max(lengths), _SHORTEST) for length in lengths)
     caption = "" if len(grid.shape) <= 2 else f"dims {rows} and {columns}"
-    return Pictured(caption, _svg(grid, width, height * 2 // 3 if height > 120 else height))
+    return Pictured(caption, _svg(grid, width, height))
 
 
 @lru_cache(maxsize=256)

@@ -32,7 +32,8 @@ _STYLE = (
     ".zshard b{display:inline-block;font-weight:inherit;color:var(--zs)}"
     ".zshard .top{display:flex;align-items:center;gap:24px;margin-bottom:8px}"
     ".zshard .top>div{flex:none;text-align:center}"
-    ".zshard .rows{max-height:36em;overflow:auto;margin-bottom:8px}"
+    ".zshard .rows{max-height:36em;overflow:auto;margin-bottom:8px;"
+    "scrollbar-width:thin;scrollbar-color:#8888 #0000}"
     ".zshard details{border-top:1px solid #8884}"
     ".zshard summary{display:list-item;cursor:pointer;padding:4px 0;overflow:hidden}"
     ".zshard summary::marker{color:var(--zs)}"
@@ -43,6 +44,7 @@ _STYLE = (
 _TABLE, _UNWRAPPED, _PADDING, _THUMBNAIL = 124, 20, 2, 4
 _FIGURE = re.compile(r"[-+]?([\d,.]+(e[-+]?\d+)?%?( [a-zA-Z]{0,2}B)?|nan|inf)|tied|")
 _FOLDED = re.compile(r"\{[0-9][0-9,… by]*\}")
+_LONG_WORD = re.compile(r"([^ ./]{40})")
 _NAMES = ("name", "path", "rule")
 
 
@@ -57,8 +59,10 @@ class Pictured(NamedTuple):
 
 
 def escape(text: str) -> str:
-    """MathJax looks for its delimiters within one run of text, so each gets an element."""
-    return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
+    """Text as HTML, which stays text and can wrap even where the page has lost our styles."""
+    wrapping = "<wbr>".join(map(html.escape, filter(None, _LONG_WORD.split(text))))
+    # MathJax looks for its delimiters within one run of text, so each gets an element.
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", wrapping)
 
 
 def page(title: str, facts: Iterable[tuple[str, str]], picture: Pictured | None, body: str) -> str:
@@ -104,7 +108,7 @@ class Columns:
             f'<th{side} style="width:{width / total:.1%}">{escape(name)}</th>'
             for name, side, width in zip(self._header, self._sides, self._widths, strict=True)
         )
-        cells = (map(_cell, row, self._header, self._sides, self._widths) for row in rows)
+        cells = (map(_cell, row, self._header, self._sides) for row in rows)
         body = "".join(f"<tr>{''.join(row)}</tr>" for row in cells)
         return (
             f'<div class="rows" style="max-width:{total + 2 * _PADDING}ch"><table>'
@@ -124,10 +128,10 @@ def _is_figure(cell: Pictured) -> bool:
     return not cell.svg and len(cell.text) <= _UNWRAPPED and bool(_FIGURE.fullmatch(cell.text))
 
 
-def _cell(cell: Pictured, heading: str, side: str, width: int) -> str:
+def _cell(cell: Pictured, heading: str, side: str) -> str:
     text = escape(cell.text)
     if heading in _NAMES:
-        if len(cell.text) + _PADDING > width:
+        if len(cell.text) > _UNWRAPPED * 2:
             text = text.replace(".", ".<wbr>")  # the best places to wrap
         text = "<code>" + _FOLDED.sub(r"<b>\g<0></b>", text) + "</code>"
     return f"<td{side}>{cell.svg}{' ' * bool(cell.svg)}{text}</td>"

@@ -40,22 +40,22 @@ def checkpoint_overview(contents: Contents, folded: bool) -> Display:
     every_part = parts_of(leaves)
     parts = [part for part in every_part if part.arrays]
     training = Training(contents, leaves, may_read)
+    first_names = {array: name for name, array in reversed(arrays.items())}
     saved_by = f", saved by {count(contents.world_size, 'rank')}" if contents.world_size > 1 else ""
     facts = {
         "format": "derived from " * contents.is_derived + contents.format + saved_by,
-        "tensors": f"{len(arrays):,}, {_size(arrays.values())}",
-        "stored": may_read and _storage(contents, set(arrays.values())),
+        "tensors": f"{len(arrays):,}, {format_bytes(sum(a.nbytes for a in first_names))}",
+        "stored": may_read and _storage(contents, first_names),
         "step": training.step(),
         "learning rate": training.learning_rate(),
         "metrics": _format_metrics(contents.metrics),
         **_totals(every_part, keeps_ties=bool(contents.layout) and not contents.text_keys),
     }
-    first_names = {array: name for name, array in reversed(arrays.items())}
     groups = [
         section_of(part, parts, _remark(part), _rows(part.arrays, first_names, folded))
         for part in parts
     ]
-    sections, details = _beside_tensors(contents, values, facts["step"])
+    sections, details = _beside_tensors(contents, values, facts["step"] or "")
     return Display(
         contents.store.url,
         [(key, value) for key, value in facts.items() if value],
@@ -74,14 +74,8 @@ def section_of(part: Part, parts: list[Part], remark: str, rows: list[Row]) -> S
     return Section(title, remark, rows, is_open)
 
 
-def _size(arrays: Iterable[Array]) -> str:
-    """Tied tensors count once."""
-    return format_bytes(sum(array.nbytes for array in set(arrays)))
-
-
 def _remark(part: Part) -> str:
-    arrays = part.arrays
-    return f"{count(len(arrays), 'tensor')}, {_size(arrays.values())}"
+    return f"{count(len(part.arrays), 'tensor')}, {format_bytes(part.nbytes)}"
 
 
 def _rows(arrays: dict[str, Array], first_names: Mapping[Array, str], folded: bool) -> list[Row]:
@@ -109,7 +103,7 @@ def _totals(parts: list[Part], keeps_ties: bool) -> dict[str, str]:
 
     def size(part: Part) -> str:
         dtypes = sorted({a.dtype.name for a in part.arrays.values() if a.shape})
-        text = _size(part.arrays.values()) + (f" of {dtypes[0]}" if len(dtypes) == 1 else "")
+        text = format_bytes(part.nbytes) + (f" of {dtypes[0]}" if len(dtypes) == 1 else "")
         return text if part.is_whole else f"{text}, and values that were not read"
 
     def each(parts: list[Part], texts: Iterable[str]) -> str:
@@ -151,7 +145,7 @@ def _is_quick_to_list(contents: Contents, arrays: Collection[Array]) -> bool:
 
 
 def _beside_tensors(
-    contents: Contents, values: dict[str, object], step: object
+    contents: Contents, values: dict[str, object], step: str
 ) -> tuple[list[Section], list[tuple[str, object]]]:
     """The attributes, plain values and files: as sections, and in a few lines for text."""
     attrs = [
@@ -170,7 +164,8 @@ def _beside_tensors(
     lines: list[tuple[str, object]] = [
         (f"attrs[{summary(key)}]", summary(value)) for key, value in contents.attrs.items()
     ]
-    lines += (line for line in shallow if not (step and line[0] == "step"))
+    said = ("step", step.partition(" (")[2].removesuffix(")")) if step else ()
+    lines += (line for line in shallow if line[0] not in said)
     if hidden := hidden + len(lines[_FACTS_SHOWN:]):
         lines[_FACTS_SHOWN:] = [("…", f"and {count(hidden, 'more value')}")]
     return sections, [("files", listing(contents.files, 5))] * bool(files) + lines

@@ -6,6 +6,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from zshard.engine.array import Array
@@ -28,23 +30,28 @@ _UNREAD = (RankValues, LargeValue, Unreadable)
 
 _PARAMETER = re.compile(r"(\w+_proj_)?(weight|bias|kernel)(_[ih]h(_l\d+)?(_reverse)?)?")
 _BUFFER = re.compile(r"running_(mean|var)|inv_freq|masked_bias|_extra_state|\w*rng_state")
-_LOSS = re.compile(r"(loss|criterion)\w*\.weight$")  # its weights are a buffer
 _HEAD = re.compile(r"(head|output|output_layer|embed_out|decoder)\.weight$")
 _EMBEDDING = re.compile(r"emb|wte|shared")
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """What is below one key of a state."""
 
     key: str  # empty for what is at the top, or below any of many keys
     role: Role
     leaves: dict[str, object]
 
-    @property
+    @cached_property
     def arrays(self) -> dict[str, Array]:
         return {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, Array)}
 
-    @property
+    @cached_property
+    def nbytes(self) -> int:
+        """Tied tensors count once."""
+        return sum(array.nbytes for array in set(self.arrays.values()))
+
+    @cached_property
     def is_whole(self) -> bool:
         """False if it has values that were not read, which may hold more tensors."""
         unread = (n for n, leaf in self.leaves.items() if type(leaf) in _UNREAD)
@@ -64,7 +71,7 @@ def parts_of(leaves: Mapping[str, object]) -> list[Part]:
         return _fewer(parts)
     if any(part.role == "model" and part.arrays for part in parts):
         return parts  # so other keys with the same names, such as gradients, are not models
-    return [part._replace(role="model") if _is_state_dict(part) else part for part in parts]
+    return [replace(part, role="model") if _is_state_dict(part) else part for part in parts]
 
 
 def _place(name: str, optimizers: set[str]) -> tuple[str, Role]:
@@ -103,7 +110,10 @@ def trained_names(optimizers: Iterable[Part]) -> set[str]:
 
 def count_parameters(model: Part, trained: set[str], keeps_ties: bool) -> ParameterCount | None:
     """None where the stored elements are not the parameters, as when several share a byte."""
-    arrays, quantization = model.arrays, Quantization(model.leaves)
+    arrays = model.arrays
+    # The search for scales is slow among 100,000 tensors, and most models have only wide floats.
+    has_codes = any(a.dtype.family != "float" or a.dtype.is_float8 for a in arrays.values())
+    scales = Quantization(model.leaves).companions if has_codes else set()
     if not model.is_whole or any(name.endswith(SUBCLASS) for name in model.leaves):
         return None
     certain: set[Array] = set()
@@ -113,10 +123,10 @@ def count_parameters(model: Part, trained: set[str], keeps_ties: bool) -> Parame
         is_trained = name in trained or name.removeprefix(f"{model.key}/") in trained
         if dtype.family == "bool" or dtype.name == "int64":  # masks, indices and counters
             continue
-        if not is_trained and (array.name in quantization.companions or _BUFFER.fullmatch(field)):
+        if not is_trained and (array.name in scales or _BUFFER.fullmatch(field)):
             continue
-        is_quantized = array.name in quantization.weights or dtype.family in ("int", "opaque")
-        if is_quantized and not dtype.is_float8:
+        # bitsandbytes may pack its bits into a float tensor, which only its `absmax` gives away.
+        if dtype.family in ("int", "opaque") or f"{name}.absmax" in arrays:
             return None
         is_copy = not keeps_ties and _HEAD.search(name) and _has_embedding(arrays, array)
         is_certain = is_trained or (_is_named_as_parameter(name, field, array) and not is_copy)
@@ -127,7 +137,8 @@ def count_parameters(model: Part, trained: set[str], keeps_ties: bool) -> Parame
 
 def _is_named_as_parameter(name: str, field: str, array: Array) -> bool:
     is_mask = field == "bias" and len(array.shape) > 1  # as GPT-2 has
-    return bool(_PARAMETER.fullmatch(field)) and not is_mask and not _LOSS.search(name)
+    is_loss = "loss" in name or "criterion" in name  # a loss's weights are a buffer
+    return bool(_PARAMETER.fullmatch(field)) and not is_mask and not is_loss
 
 
 def _has_embedding(arrays: Mapping[str, Array], head: Array) -> bool:

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
@@ -24,18 +25,21 @@ _GROUP_RATE = re.compile(r"(.*[/.])?param_groups[/.].+[/.]lr")
 _SCHEDULER_RATE = re.compile(r".*[/.]_last_lr")
 _RATE = re.compile(_OWNER + r"(lr|learning_rate)")
 _TRAINER_STATE = "trainer_state.json"  # transformers keeps its step there
-_MOST_READS = 8
+# An optimizer with no tensors is itself one value.
+_SETTINGS = re.compile(r"(.*/)?(opt|optim\w*|param_groups|lr|_last_lr)")
+_MOST_READS = 16
 
 
 def with_settings(values: dict[str, object]) -> dict[str, object]:
-    """Plain values, with an optimizer's parameter groups read where they are one large value."""
-    large = [(name, leaf) for name, leaf in values.items() if type(leaf) is LargeValue]
+    """Plain values, with those unread ones read that may hold the step or a learning rate."""
+    large = ((name, leaf) for name, leaf in values.items() if type(leaf) is LargeValue)
+    wanted = (pair for pair in large if _SETTINGS.fullmatch(pair[0]) or _STEP.fullmatch(pair[0]))
     found = dict(values)
-    for name, leaf in [pair for pair in large if pair[0].endswith("param_groups")][:_MOST_READS]:
+    for name, leaf in islice(wanted, _MOST_READS):
         with best_effort():
-            inside = trees.leaves(leaf.read(), (name,))
-            found.update((trees.name_of(path), member) for path, member in inside)
+            inside = list(trees.leaves(leaf.read(), (name,)))
             del found[name]
+            found.update((trees.name_of(path), member) for path, member in inside)
     return found
 
 
@@ -90,15 +94,15 @@ class Training:
             return []
         read = {array: _scalar(array) for array in arrays}
         found = [read[m] if isinstance(m, Array) else m for m in members if m is not None]
-        numbers = [float(number) for number in found if _is_number(number)]  # type: ignore[arg-type]
+        numbers = [number for number in map(_as_float, found) if number is not None]
         return sorted(set(numbers)) if len(numbers) == len(found) else []
 
 
-def _is_number(value: object) -> bool:
-    """One that a float holds exactly."""
-    if isinstance(value, int | np.integer):
-        return not isinstance(value, bool) and abs(int(value)) <= 2**53
-    return isinstance(value, float | np.floating)
+def _as_float(value: object) -> float | None:
+    """None unless it is a number that a float holds exactly."""
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return float(value) if abs(int(value)) <= 2**53 else None
+    return float(value) if isinstance(value, float | np.floating) else None
 
 
 def _scalar(array: Array) -> object:
