@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
 
 from zshard.engine.executor.chunks import blaming
@@ -11,6 +12,7 @@ from zshard.errors import (
     CorruptCheckpointError,
     MismatchError,
     StorageError,
+    UnsupportedValueError,
     listing,
     nearest,
 )
@@ -22,11 +24,12 @@ from zshard.formats.dcp import safetensors as dcp_safetensors
 from zshard.formats.deepspeed import files as deepspeed_files
 from zshard.formats.deepspeed import reader as deepspeed
 from zshard.formats.hub import folder as hub_folder
+from zshard.formats.native.parts import parts_of
 from zshard.formats.native.reader import open_stored
 from zshard.formats.npz import reader as npz
 from zshard.formats.pickled import torch_save
 from zshard.spec import keys, limits
-from zshard.spec.manifest import is_bare_zarr
+from zshard.spec.manifest import Manifest, is_bare_zarr
 from zshard.spec.values import Unreadable
 from zshard.storage.commit.ownership import is_bookkeeping
 from zshard.storage.store import Store, read_bytes
@@ -52,6 +55,7 @@ def open_contents(target: Store) -> Contents:
     for store in target.commits.places_to_read():
         root = store.get(keys.METADATA, limits.DOCUMENT_BYTES)
         if root is not None and not is_bare_zarr(root):
+            store.name_files(partial(_stored_files, store, root))
             return open_stored(store, root)
     for store in target.commits.places_to_read():
         if contents := _open_foreign(store):
@@ -63,12 +67,25 @@ def open_contents(target: Store) -> Contents:
     return contents
 
 
+def _stored_files(store: Store, root: bytes) -> list[str]:
+    manifest = Manifest.decode(root, store.where(keys.METADATA))
+    return [key for part in parts_of(store, manifest) for key in part.keys]
+
+
+def _dcp_files(store: Store) -> set[str]:
+    entries = dcp_folder.read_index(store).entries.values()
+    shards = (e.shards.values() if isinstance(e, dcp_folder.Tensor) else [e] for e in entries)
+    return {item.key for items in shards for item in items}
+
+
 def _open_foreign(store: Store) -> Contents | None:
     folders, files = store.entries()
     if not folders and not files:
         parent, name = store.split()
         if not name or not parent.has(name):
             return None
+        if name.endswith(".json") and ".index." in name:
+            return _open_model(parent, hub_folder.indexed(parent, name), parent.entries()[1])
         kind, tree, attrs = _read_file(parent, name, alone=True)
         if dcp_safetensors.MARK in attrs:
             dcp_safetensors.require_indexed_size(parent, hub_folder.INDEX, name)
@@ -77,6 +94,8 @@ def _open_foreign(store: Store) -> Contents | None:
         raise CheckpointNotFoundError(
             f"{store.where()} holds only a save that is under way, crashed, or half deleted"
         )
+    if dcp_folder.INDEX in files:
+        store.name_files(partial(_dcp_files, store))
     if megatron.is_folder(store, files):
         return megatron.read_folder(store, files)
     if dcp_folder.INDEX in files:
@@ -99,25 +118,30 @@ def _open_weights(store: Store, files: list[str]) -> Contents | None:
         tree = _nested(dcp_safetensors.read_shards(store, shards, hub_folder.INDEX))
         return Contents(store, "safetensors", tree, files=hub_folder.side_files(store, files))
     if not weights and _ZARR_ROOTS.intersection(files):
+        if not store.is_writable:
+            raise UnsupportedValueError(
+                f"{store.where()} is Zarr that zshard did not write, which it reads only from a "
+                "folder or an object store; download it first"
+            )
         from zshard.formats.zarr_group import read_group
 
         return read_group(store)
     if weights := weights or hub_folder.other_files(store, files):
-        kinds: list[str] = []
-        from_dcp: list[str] = []
-
-        def read(file: str) -> object:
-            kind, tree, attrs = _read_file(store, file, alone=False)
-            kinds.append(kind)
-            if dcp_safetensors.MARK in attrs:
-                from_dcp.append(file)
-            return tree
-
-        tree = _nested(hub_folder.read_folder(store, weights, read))
-        if from_dcp:
-            dcp_safetensors.require_indexed_size(store, hub_folder.INDEX, from_dcp[0])
-        return Contents(store, kinds[0], tree, files=hub_folder.side_files(store, files))
+        return _open_model(store, weights, files)
     return None
+
+
+def _open_model(store: Store, weights: dict[str, list[str] | None], files: list[str]) -> Contents:
+    if not weights:
+        raise CorruptCheckpointError(f"the index in {store.where()} names no tensors")
+    read = hub_folder.read_files(store, list(weights), partial(_read_file, store, alone=False))
+    tree = _nested(hub_folder.joined(store, weights, [file.tree for file in read]))
+    for name, file in zip(weights, read, strict=True):
+        if dcp_safetensors.MARK in file.attrs:
+            dcp_safetensors.require_indexed_size(store, hub_folder.INDEX, name)
+            break
+    store.name_files(weights.keys)
+    return Contents(store, read[0].format, tree, files=hub_folder.side_files(store, files))
 
 
 def _read_file(store: Store, key: str, *, alone: bool) -> _File:
@@ -175,4 +199,6 @@ def _not_found(store: Store) -> CheckpointNotFoundError:
             name,
             sorted(n for names in parent.entries() for n in names if n[:1] != "." and n != name),
         )
+    if store.hub_id and not hint:
+        hint = f"; for a model on the Hugging Face Hub, give {'hf://' + store.hub_id!r}"
     return CheckpointNotFoundError(f"there is no checkpoint at {store.where()}{hint}")

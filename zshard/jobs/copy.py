@@ -30,7 +30,7 @@ from zshard.spec import keys, limits
 from zshard.spec.manifest import Manifest
 from zshard.storage.commit.ownership import is_bookkeeping
 from zshard.storage.commit.resuming import resumable
-from zshard.storage.locate import Location, StorageOptions, locate, second_options
+from zshard.storage.locate import Location, StorageOptions, locate_output, second_options
 from zshard.storage.store import TEMPORARY, FileStatus, Link, Store, folders_of
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def copy(
     check_client(client)
     check_progress(progress)
     options = Options(overwrite)
-    target = locate(dst, second_options(dst_storage_options, storage_options))
+    target = locate_output(dst, second_options(dst_storage_options, storage_options))
     copy_step(contents_of(path, storage_options), target, options.overwrite, client, progress)
     return Checkpoint(open_contents(target))
 
@@ -85,6 +85,7 @@ def copy_step(
     progress: Progress,
     earlier: Copied | None = None,
 ) -> Copied:
+    target.require_writable()
     source, root = contents.store, _root_of(contents)
     _require_apart(source, target)
     try:

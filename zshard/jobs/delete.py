@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from zshard.errors import UnsupportedValueError, listing, warn
 from zshard.formats.native.deleting import delete_checkpoint
-from zshard.storage.locate import Location, StorageOptions, locate
+from zshard.storage.locate import Location, StorageOptions, locate_output
 
 
 def delete(path: Location, *, storage_options: StorageOptions = None) -> None:
@@ -21,7 +21,7 @@ def delete(path: Location, *, storage_options: StorageOptions = None) -> None:
         path: A local folder, or an `s3://`, `gs://` or `az://` URL.
         storage_options: Settings and credentials for an object store.
     """
-    store = locate(path, storage_options)
+    store = locate_output(path, storage_options)
     if store.is_folder and _is_link(os.fsdecode(path)):
         raise UnsupportedValueError(
             f"{os.fsdecode(path)!r} is a link to {store.where()}; give that path to delete the "

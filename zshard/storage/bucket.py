@@ -48,7 +48,7 @@ class Bucket:
 
     @property
     def history(self) -> History:
-        return history_of(self.url, self._settings)
+        return history_of(self.url, self._settings.endpoint)
 
     def connect(self) -> Connection:
         """It checks the options, and makes no request."""

@@ -22,14 +22,15 @@ Client: TypeAlias = obstore.store.ObjectStore
 # S3 names a bucket's region in any reply, even a refusal, at any of its endpoints.
 _S3_ENDPOINT = "https://s3.amazonaws.com"
 _REGION_SECONDS = 5.0
+REQUEST_TIMEOUT = "180s"  # which covers the body too
 
 _first_user: int | None = None
 _connections: list[Connection] = []
 _histories: defaultdict[tuple[str, str | None], History] = defaultdict(History)
 
 
-def history_of(bucket: str, settings: Settings) -> History:
-    return _histories[bucket, settings.endpoint]
+def history_of(url: str, endpoint: str | None) -> History:
+    return _histories[url, endpoint]
 
 
 class Connection:
@@ -38,12 +39,12 @@ class Connection:
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         self.bucket, self.options = bucket, options
         self.settings = Settings(bucket, options)
-        self.history = history_of(bucket, self.settings)
+        self.history = history_of(bucket, self.settings.endpoint)
         self.policy = Policy.of(options.get("retry_config"))
         found = credentials.keywords_for(self.settings)
         self._keywords = {**self.settings.keywords, **found}
         self._endpoint = str(found.get("endpoint") or self.settings.endpoint or "")
-        defaults: dict[str, object] = {"timeout": "180s"}  # which covers the body too
+        defaults: dict[str, object] = {"timeout": REQUEST_TIMEOUT}
         if self._endpoint.startswith("http://"):
             defaults["allow_http"] = True
         self._keywords["client_options"] = defaults | (options.get("client_options") or {})
@@ -78,7 +79,7 @@ class Connection:
         return self.history.region
 
 
-def connection_to(bucket: str, options: Mapping[str, Any]) -> Connection:
+def require_unforked() -> None:
     global _first_user
     _first_user = _first_user or os.getpid()
     if _first_user != os.getpid():
@@ -86,6 +87,10 @@ def connection_to(bucket: str, options: Mapping[str, Any]) -> Connection:
             "a forked process cannot use an object store after its parent has, or it would "
             "hang; start it with multiprocessing's 'spawn' method"
         )
+
+
+def connection_to(bucket: str, options: Mapping[str, Any]) -> Connection:
+    require_unforked()
     for known in _connections:
         if (known.bucket, known.options) == (bucket, options):
             return known

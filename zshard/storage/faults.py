@@ -46,6 +46,21 @@ class Fault(NamedTuple):
     provider_error: str | None  # the name of its class
 
 
+class Setback(OSError):
+    """A passing fault that is known for one already, with a message that is fit to show."""
+
+    def __init__(self, message: str, fault: Fault) -> None:
+        super().__init__(message)
+        self.fault = fault
+
+
+def fault_with_status(status: int | None) -> Fault:
+    """Of another client's request. With no status, no reply came."""
+    return Fault(
+        status is None or status in _BUSY, status is not None, status, 0, None, False, None
+    )
+
+
 def is_from_obstore(error: BaseException) -> bool:
     if isinstance(error, exceptions.BaseError | OSError):
         return not isinstance(error, ZshardError)
@@ -62,6 +77,8 @@ def summary(error: BaseException) -> str:
 
 
 def fault_of(error: BaseException) -> Fault:
+    if isinstance(error, Setback):
+        return error.fault
     text = summary(error)
     effort, provider = _EFFORT.search(text), _PROVIDER_ERROR.search(text)
     status = int(found[1]) if (found := _STATUS.search(text)) else None

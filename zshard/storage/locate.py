@@ -16,13 +16,15 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"} | {
     scheme: scheme for scheme in ("az", "azure", "abfs", "abfss")
 }
+_READ_ONLY = ("hf", "https", "http")
+_HUB_ID = re.compile(r"\w[\w.-]*/(?!\d+\Z)\w[\w.-]*(@\S+)?")  # but not a run's step
 
 
 def locate(path: Location, options: StorageOptions = None) -> Store:
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
         shown = repr(path) if isinstance(path, str) else f"a {type(path).__name__}"
         raise UnsupportedValueError(f"expected a path or URL, not {shown}")
-    if (flattened := re.match(r"(\w+):/[^/]", text)) and flattened[1] in _SCHEMES:
+    if (flattened := re.match(r"(\w+):/[^/]", text)) and flattened[1] in (*_SCHEMES, *_READ_ONLY):
         raise UnsupportedValueError(
             f"this path starts with '{flattened[1]}:/', as a URL does after pathlib has dropped "
             "one of its slashes; pass URLs as strings"
@@ -35,11 +37,23 @@ def locate(path: Location, options: StorageOptions = None) -> Store:
     if url is None or url[1].lower() == "file":
         if url is not None:
             text = unquote(url[3] if url[2] in ("", "localhost") else url[2] + url[3])
-        return LocalStore(os.path.realpath(os.path.expanduser(text)))
+        store = LocalStore(os.path.realpath(os.path.expanduser(text)))
+        store.hub_id = text if _HUB_ID.fullmatch(text) else None
+        return store
     scheme, host, prefix = url[1].lower(), url[2], url[3].strip("/")
+    options = _meant_for(scheme, options or {})
+    if scheme == "hf":
+        from zshard.storage.web.hub import hub_store
+
+        return hub_store(host + url[3], options)
+    if scheme in _READ_ONLY:
+        from zshard.storage.web.site import site_store
+
+        return site_store(text, options)
     if scheme not in _SCHEMES:
         raise UnsupportedValueError(
-            f"zshard cannot use {scheme}:// URLs; it takes local paths, s3://, gs:// and az://"
+            f"zshard cannot use {scheme}:// URLs; it takes local paths, s3://, gs:// and az://, "
+            "and reads hf:// and https://"
         )
     if ":" in host or "?" in text:  # not echoed, since it may hold a secret
         raise UnsupportedValueError(
@@ -52,7 +66,25 @@ def locate(path: Location, options: StorageOptions = None) -> Store:
     from zshard.storage.bucket import Bucket
     from zshard.storage.objects import ObjectStore
 
-    return ObjectStore(Bucket(f"{_SCHEMES[scheme]}://{host}", options or {}), "/".join(levels))
+    return ObjectStore(Bucket(f"{_SCHEMES[scheme]}://{host}", options), "/".join(levels))
+
+
+def locate_output(path: Location, options: StorageOptions = None) -> Store:
+    """For a path that is to be written or deleted."""
+    store = locate(path, options)
+    store.require_writable()
+    return store
+
+
+def _meant_for(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Two paths may share their options, and one's credentials must not go to the other's host."""
+    kept = dict(options)
+    token = kept.get("token")
+    if scheme != "hf" and (isinstance(token, bool) or str(token).strip().startswith("hf_")):
+        del kept["token"]
+    if not scheme.startswith("http"):
+        kept.pop("headers", None)
+    return kept
 
 
 def second_options(own: StorageOptions, firsts: StorageOptions) -> StorageOptions:

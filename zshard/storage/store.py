@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, closing
 from itertools import accumulate
 from typing import NamedTuple, Protocol, TypeVar
 
-from zshard.errors import CorruptCheckpointError
+from zshard.errors import CorruptCheckpointError, UnsupportedValueError
 from zshard.storage.commit.protocol import CommitProtocol
 
 T = TypeVar("T")
@@ -27,8 +27,10 @@ Range = tuple[int, int]  # an offset and a length
 class FileStatus(NamedTuple):
     key: str
     size: int
-    modified: float  # in seconds, by the store's own clock
-    inode: Hashable  # equal only for two names of one file
+    modified: float  # in seconds, by the store's own clock; 0 if it does not say
+    # Equal only for two names of one file. Where the time cannot be relied on to show a change,
+    # this shows it, or else differs each time that the path is opened.
+    inode: Hashable
 
 
 class Link(NamedTuple):
@@ -69,6 +71,8 @@ class Store(ABC):
 
     url: str
     is_folder = False  # if so, `url` is its path, and the kernel may use its files directly
+    is_writable = True
+    hub_id: str | None = None  # its path as it was given, if that could name a model on the hub
     read_threads: int
     write_threads: int
     streams: int  # how many packs one rank writes at once
@@ -155,6 +159,21 @@ class Store(ABC):
         except FileNotFoundError:
             return False
         return True
+
+    def require_writable(self) -> None:
+        """Refuse a store that is only ever read. It makes no request."""
+        if not self.is_writable:
+            raise self.read_only_error()
+
+    def read_only_error(self) -> UnsupportedValueError:
+        return UnsupportedValueError(
+            f"{self.where()} is read-only; zshard writes and deletes only on local paths, "
+            "s3://, gs:// and az://"
+        )
+
+    def name_files(self, names: Callable[[], Iterable[str]]) -> None:
+        """Say how to find a checkpoint's files, for a store that cannot list them."""
+        return
 
     def retrying(self, work: Callable[[], T]) -> T:
         """The result of `work`, which starts again after a passing fault of this store."""

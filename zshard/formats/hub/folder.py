@@ -5,16 +5,20 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from typing import TypeVar
 
 from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, listing
 from zshard.formats.contents import Contents
 from zshard.formats.dcp import safetensors as dcp_safetensors
 from zshard.formats.hub.weight_files import Model, WeightFile, holds_weights, may_be_needed
+from zshard.formats.parallel import on_threads
 from zshard.formats.side_files import SideFiles
 from zshard.formats.strided import checked_key
 from zshard.spec import limits
 from zshard.spec.manifest import parsing
 from zshard.storage.store import Store
+
+T = TypeVar("T")
 
 INDEX = "model.safetensors.index.json"
 # Subfolders that are part of a model: a tokenizer's templates, and sentence-transformers' modules.
@@ -28,7 +32,7 @@ def main_files(store: Store, names: list[str]) -> dict[str, list[str] | None]:
         if main in names:  # even beside an index, which transformers may have left stale
             return {main: None}
         if main + ".index.json" in names:
-            return _indexed(store, main + ".index.json")
+            return indexed(store, main + ".index.json")
     return {}
 
 
@@ -72,14 +76,14 @@ def _files_of(
 ) -> dict[str, list[str] | None]:
     single = [file.name for file in files if file.number is None and not file.is_index]
     if index := next((file.name for file in files if file.is_index), None):
-        listed = _indexed(store, index)
+        listed = indexed(store, index)
         # An index may be left from an earlier save, whose shards were deleted or replaced.
         if not single or (single[0] not in listed and listed.keys() <= set(names)):
             return listed
     return dict.fromkeys(single or _all_shards(store, files))
 
 
-def _indexed(store: Store, index: str) -> dict[str, list[str] | None]:
+def indexed(store: Store, index: str) -> dict[str, list[str] | None]:
     files: dict[str, list[str]] = {}
     with parsing(store.where(index)):
         for name, file in json.loads(store.get(index, limits.DOCUMENT_BYTES) or b"")[
@@ -104,16 +108,26 @@ def _all_shards(store: Store, files: list[WeightFile]) -> list[str]:
     return [f"{start}{n:0{len(numbers[0])}}{end}" for n in range(first, first + count)]
 
 
-def read_folder(
-    store: Store, files: dict[str, list[str] | None], read_file: Callable[[str], object]
-) -> dict[str, object]:
-    tensors: dict[str, object] = {}
-    for file, listed in files.items():
-        if not store.has(file):
+def read_files(store: Store, names: list[str], read_file: Callable[[str], T]) -> list[T]:
+    def read(name: str) -> T:
+        if not store.has(name):
             raise CorruptCheckpointError(
-                f"cannot open the model in {store.where(file)}: it is missing; copy or download it"
+                f"cannot open the model in {store.where(name)}: it is missing; copy or download it"
             )
-        if not isinstance(found := read_file(file), dict):
+        return read_file(name)
+
+    if store.is_folder or len(names) == 1:
+        return list(map(read, names))
+    return on_threads(read, names, store.read_threads)  # each takes a few round trips
+
+
+def joined(
+    store: Store, files: dict[str, list[str] | None], trees: list[object]
+) -> dict[str, object]:
+    """The tensors of all the files, from what each of them holds."""
+    tensors: dict[str, object] = {}
+    for (file, listed), found in zip(files.items(), trees, strict=True):
+        if not isinstance(found, dict):
             raise CorruptCheckpointError(f"{store.where(file)} holds no dict of tensors")
         if absent := [name for name in listed or () if name not in found]:
             raise CorruptCheckpointError(

@@ -1,0 +1,1 @@
+"""Read-only stores behind HTTP: any web server, and the Hugging Face Hub."""
