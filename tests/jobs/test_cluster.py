@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +14,6 @@ from distributed import Client
 import zshard
 from tests.services import dask_cluster, health
 from tests.support import assert_same, in_shards, noise, on_linux, process_field
-from zshard.formats.native.output import Output
 
 COLUMNS = zshard.Sharding({"x": 4}, {"*": [None, "x"]})
 ROWS = zshard.Sharding({"x": 3}, {"*": ["x"]})
@@ -153,18 +153,18 @@ def test_an_opened_checkpoint_can_be_sent_to_a_worker(client, path):
     assert (tree["own"][0], tree["log"]) == (5, "x" * 10_000)
 
 
-@pytest.mark.parametrize("layout", ["plain", "packed"])
-def test_chunks_that_only_the_workers_see_are_not_committed(tmp_path, client, monkeypatch, layout):
+@pytest.mark.parametrize(
+    "job", [zshard.reshard, partial(zshard.reshard, layout="packed"), zshard.export]
+)
+def test_files_that_only_the_workers_see_are_not_committed(tmp_path, client, job):
     zshard.save_sharded(tmp_path / "source", {"w": np.ones(4)})
     (target := tmp_path / "target").mkdir()  # so that each machine could have a folder of this name
-    commit = Output.commit
 
-    def commit_on_another_disk(*args):
-        shutil.rmtree(next(folder for folder in target.iterdir() if folder.is_dir()))
-        (target / f"_zshard-{args[0].manifest.save_id}").mkdir()
-        commit(*args)
+    def as_on_another_disk(done, total):
+        for pattern in ("c.*", "pack.*", "*.safetensors"):
+            for file in target.rglob(pattern):
+                file.unlink()
 
-    monkeypatch.setattr(Output, "commit", commit_on_another_disk)
     with pytest.raises(zshard.StorageError, match="need the same storage"):
-        zshard.reshard(tmp_path / "source", target, layout=layout, client=client)
-    assert not (target / "zarr.json").exists()
+        job(tmp_path / "source", target, client=client, progress=as_on_another_disk)
+    assert not list(target.glob("*.json"))

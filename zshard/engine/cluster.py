@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 _VERSION = "zshard:__version__"
 
 
+def own_version() -> str:
+    return str(resolve_name(_VERSION))
+
+
 def require_same_zshard(client: Client) -> None:
     """Ask the scheduler and each worker for its version."""
     try:
@@ -40,11 +44,11 @@ def _fault(answer: object) -> str | None:
         return None  # a worker that cannot be reached is the scheduler's to replace
     if isinstance(answer, Exception):
         return f"cannot import zshard ({answer})"
-    return None if answer == resolve_name(_VERSION) else f"has zshard {answer}"
+    return None if answer == own_version() else f"has zshard {answer}"
 
 
 def _refusal(reason: str) -> UnsupportedValueError:
     return UnsupportedValueError(
-        f"{reason}. Install zshard {resolve_name(_VERSION)}, which this process has, on the "
+        f"{reason}. Install zshard {own_version()}, which this process has, on the "
         "scheduler and on every worker, and restart them"
     )

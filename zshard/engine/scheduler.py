@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
@@ -26,6 +28,8 @@ Advance = Callable[[int], None]
 # Opening a file costs about as much as moving this many bytes.
 ITEM_BYTES = 256 << 10
 _POLL_SECONDS = 0.005
+_QUIET_SECONDS = 5.0  # how long no task may finish before we ask whether any worker is left
+_log = logging.getLogger("zshard")
 
 
 def ignore(nbytes: int) -> None:
@@ -93,10 +97,7 @@ def run(
     if not work:
         return []
     if client is not None:
-        if not client.nthreads():
-            # A task, and not `wait_for_workers`, since an adaptive cluster grows only for tasks.
-            wait_for([client.submit(str, "any worker", pure=False)], [0], client, ignore)
-            check_client(client)
+        wait_for_a_worker(client)
         futures = client.get(graph(ignore), keys, sync=False)
         wait_for(futures, [task.nbytes for task in work], client, advance)
         return list(client.gather(futures))
@@ -108,13 +109,37 @@ def run(
     return list(results)
 
 
+def wait_for_a_worker(client: Client) -> None:
+    """If the cluster has no workers, say so, wait for the first, and check it."""
+    if client.asynchronous or client.nthreads():
+        return
+    _say_waiting(client)
+    # A task, and not `wait_for_workers`, since an adaptive cluster grows only for tasks.
+    first = client.submit(str, "any worker", pure=False)
+    wait_for([first], [0], client, ignore, has_said=True)
+    check_client(client)
+
+
+def _say_waiting(client: Client) -> None:
+    _log.warning("waiting for workers: the Dask scheduler %r has none", client.scheduler.address)
+
+
 def wait_for(
-    futures: Sequence[Future[T]], sizes: Sequence[int], client: Client, advance: Advance
+    futures: Sequence[Future[T]],
+    sizes: Sequence[int],
+    client: Client,
+    advance: Advance,
+    *,
+    has_said: bool = False,
 ) -> None:
-    """Wait for a cluster's futures. A failure or a cancellation ends them all, and is raised."""
+    """Wait for a cluster's futures. A failure or a cancellation ends them all, and is raised.
+
+    If the cluster loses all its workers meanwhile, this says so once, unless it `has_said` that.
+    """
     from distributed import as_completed
 
     nbytes = {future.key: size for future, size in zip(futures, sizes, strict=True)}
+    looked = time.monotonic()
     try:
         pending = as_completed(futures, loop=client.loop)
         while not pending.is_empty():
@@ -125,6 +150,12 @@ def wait_for(
                 if future.status in ("error", "cancelled"):
                     future.result()
                 advance(nbytes[future.key])
+                looked = time.monotonic()
+            if not has_said and time.monotonic() - looked > _QUIET_SECONDS:
+                looked = time.monotonic()
+                with suppress(OSError):  # if the scheduler is lost, the futures will say so
+                    if has_said := client.status == "running" and not client.nthreads():
+                        _say_waiting(client)
     except BaseException:
         with suppress(Exception):
             client.cancel(futures)

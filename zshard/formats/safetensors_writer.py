@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from functools import partial
 
-from zshard.engine.executor.writes import run_writes
+from zshard.engine.buffers import as_bytes
 from zshard.engine.planner import ArraySource
-from zshard.engine.records import BareWrite, ObjectWrite
 from zshard.engine.scheduler import Advance
+from zshard.engine.scratch import WINDOW
 from zshard.errors import UnsupportedValueError
 from zshard.formats import safetensors
 from zshard.formats.hub.weight_files import Model
-from zshard.storage.store import Store
+from zshard.geometry.box import Box
+from zshard.storage.commit.journal import JournaledFile
 
 _CODES = {name: code for code, name in safetensors.DTYPES.items()}
 Tensors = dict[str, ArraySource]
@@ -62,8 +65,21 @@ def header_of(tensors: Tensors) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def write_file(store: Store, file: str, header: bytes, tensors: Tensors, advance: Advance) -> None:
-    parts = [BareWrite(each, each.array.shape, each.dtype.itemsize) for each in tensors.values()]
-    record = ObjectWrite(file, [header, *parts], len(header) + nbytes_of(tensors))
-    # Under a temporary name first, so that a part of a file never bears the file's name.
-    run_writes(store, [record], advance, may_repeat=True)
+def write_file(file: JournaledFile, header: bytes, tensors: Tensors, advance: Advance) -> None:
+    if not file.write(partial(_bytes_from, header, tensors, advance)):
+        advance(nbytes_of(tensors))
+
+
+def _bytes_from(
+    header: bytes, tensors: Tensors, advance: Advance, start: int
+) -> Iterator[bytes | memoryview]:
+    """A file's bytes from an offset on. The tensors before that are not read."""
+    yield header[start:]
+    skip = start - len(header)
+    for tensor in tensors.values():
+        itemsize = tensor.dtype.itemsize
+        for box in Box.whole(tensor.array.shape).split(WINDOW // itemsize):
+            if (size := box.volume * itemsize) > skip:
+                yield as_bytes(tensor.fetch(box))[max(skip, 0) :]
+            skip -= size
+            advance(size)

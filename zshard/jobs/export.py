@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from zshard.browse.checkpoint import Source, contents_of
 from zshard.engine.array import located_arrays
 from zshard.engine.planner import ArraySource
-from zshard.engine.progress import Progress, reporting
+from zshard.engine.progress import Progress, check_progress, reporting
 from zshard.engine.scheduler import Work, check_client, run
 from zshard.errors import MismatchError, UnsupportedValueError, listing, warn
 from zshard.formats.casts import CastRules
@@ -18,16 +18,18 @@ from zshard.formats.contents import Contents, for_rank, warn_of_borrowing
 from zshard.formats.given_files import Content, Files
 from zshard.formats.hub.model_config import CONFIG, PEFT, main_dtype, parse, stem_for
 from zshard.formats.hub.peft_names import ADAPTER_CONFIG, adapter_names
-from zshard.formats.native.output import Options
+from zshard.formats.native.output import Options, require_shared_storage
 from zshard.formats.roles import Roles
 from zshard.formats.safetensors_writer import Tensors, header_of, in_files, nbytes_of, write_file
 from zshard.geometry.sharding import is_count
+from zshard.jobs.carried_files import CarriedFiles
 from zshard.jobs.export_files import ExportFiles
 from zshard.jobs.export_index import MODELS, encode_index, export_kind
-from zshard.spec.files import FileEntry
+from zshard.jobs.fingerprint import fingerprint
 from zshard.spec.values import Unreadable
-from zshard.storage.locate import Location, StorageOptions, locate, second_options
-from zshard.storage.store import TEMPORARY
+from zshard.storage.commit.journal import JournaledFile
+from zshard.storage.commit.resuming import resumable
+from zshard.storage.locate import Location, StorageOptions, locate_output, second_options
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
 
@@ -58,7 +60,8 @@ def export(
     Data streams in bounded memory, and `dst` appears whole or not at all. Plain values are left
     out, and tied tensors are written under each of their names. The source's config, tokenizer and
     other `files` come along, but not old weights or a trainer's state. With an
-    `adapter_config.json`, a PEFT adapter gets PEFT's names.
+    `adapter_config.json`, a PEFT adapter gets PEFT's names. After a kill or a failure, the same
+    call goes on where it stopped, unless the source has changed.
 
     Args:
         path: The source, as for `load_sharded`.
@@ -79,10 +82,11 @@ def export(
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
     check_client(client)
+    check_progress(progress)
     rules, most = CastRules(dtype), _parse_size(max_shard_size)
     overwrite = Options(overwrite).overwrite
     options = second_options(dst_storage_options, storage_options)
-    target = locate(dst, options)
+    target = locate_output(dst, options)
     contents = contents_of(path, storage_options)
     tensors, roles = _tensors(contents, Selection(select, rename), rules)
     stores = [(target, options), (contents.store, storage_options)]
@@ -99,26 +103,30 @@ def export(
             extras.state_dtype(main)
     shards, names = in_files(tensors, most, model), extras.names(model)
     headers = {file: header_of(shard) for file, shard in shards.items()}
+    carried = CarriedFiles(extras.read, names)
+    arrays = [tensor.array for shard in shards.values() for tensor in shard.values()]
+    index = partial(encode_index, model, shards, others=carried.entries)
+    known = fingerprint(contents.store, target, arrays, [index(""), *headers.values()])
 
-    kind = export_kind(target, extras.given, model.index_file)
-    attempt = target.commits.begin(kind, overwrite, encode_index(model, shards, names, []))
-    try:
-        written = []
-        for name, data in extras.read(names):
-            attempt.store.put(name, data)
-            written.append(FileEntry.of(name, data))
-        jobs = [
-            Work(partial(write_file, attempt.store, file, headers[file], shard), nbytes_of(shard))
-            for file, shard in shards.items()
-        ]
+    with resumable(
+        target,
+        export_kind(target, extras.given, model.index_file),
+        index(known.digest),
+        known.job,
+        overwrite=overwrite,
+        on_cluster=client is not None,
+        draft=index(known.digest, draft=True),
+    ) as attempt:
+        carried.write_to(attempt.store)
+        work = []
+        for name, shard in shards.items():
+            nbytes, header = nbytes_of(shard), headers[name]
+            file = JournaledFile.of(attempt, known.digest, name, len(header) + nbytes)
+            work.append(Work(partial(write_file, file, header, shard), nbytes))
         with reporting(progress, "export", nbytes_of(tensors)) as advance:
-            run("export", jobs, threads=target.write_threads, client=client, advance=advance)
-        temporary = filter(TEMPORARY.search, attempt.store.files())
-        attempt.store.delete([key for key in temporary if TEMPORARY.sub("", key) in shards])
-        attempt.commit(encode_index(model, shards, [file.name for file in written], written))
-    except BaseException:
-        attempt.abort(writers_stopped=client is None)
-        raise
+            run("export", work, threads=target.write_threads, client=client, advance=advance)
+        if client is not None:
+            require_shared_storage(attempt.store, shards.keys() - attempt.store.files())
 
 
 def _tensors(contents: Contents, selection: Selection, rules: CastRules) -> tuple[Tensors, Roles]:

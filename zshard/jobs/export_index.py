@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import secrets
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
@@ -23,13 +22,18 @@ _INDEXES = tuple(model.index_file for model in MODELS.values())
 
 
 def encode_index(
-    model: Model, shards: Mapping[str, Tensors], names: list[str], written: list[FileEntry]
+    model: Model,
+    shards: Mapping[str, Tensors],
+    job: str,
+    others: list[FileEntry],
+    *,
+    draft: bool = False,
 ) -> bytes:
-    """`names` are the files other than weights. A draft has none of them `written` yet."""
+    """`others` are the files beside the weights. In a draft, one that differs is not an edit."""
     ours = {
-        "id": secrets.token_hex(16),
-        "files": [model.index_file, *shards, *names],
-        "as_written": files.to_json(written),
+        "id": job,
+        "files": [model.index_file, *shards, *(file.name for file in others)],
+        "as_written": files.to_json([] if draft else others),
     }
     index = {
         "metadata": {"total_size": sum(map(nbytes_of, shards.values())), "zshard": ours},

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from zshard.browse.checkpoint import Checkpoint, Source, contents_of
 from zshard.engine.array import Array
 from zshard.engine.planner import ArraySource
-from zshard.engine.progress import Progress, reporting
+from zshard.engine.progress import Progress, check_progress, reporting
 from zshard.engine.scheduler import check_client, run
 from zshard.engine.views import ShardedTree
 from zshard.errors import listing, warn
@@ -16,17 +18,21 @@ from zshard.formats.casts import CastRules, Casts
 from zshard.formats.contents import RankValues
 from zshard.formats.detect import open_contents
 from zshard.formats.hub.folder import other_tensor_files
+from zshard.formats.native.leftovers import remaining_work
 from zshard.formats.native.output import (
     Options,
-    Output,
+    prepare_commit,
+    warn_of_many_files,
     write_rank_documents,
-    write_work,
 )
-from zshard.formats.native.writer import ChunkWrite
+from zshard.formats.native.ownership import CHECKPOINT
+from zshard.formats.native.writer import ChunkWrite, Destination
 from zshard.formats.roles import Roles
 from zshard.formats.side_files import carry, names_to_carry
 from zshard.geometry.grid import Grid
 from zshard.geometry.sharding import Sharding
+from zshard.jobs.carried_files import CarriedFiles
+from zshard.jobs.fingerprint import Fingerprint, fingerprint
 from zshard.spec import values
 from zshard.spec.builder import (
     ManifestBuilder,
@@ -37,9 +43,10 @@ from zshard.spec.builder import (
     fits_inline,
 )
 from zshard.spec.dtypes import DType
-from zshard.spec.files import FileEntry
 from zshard.spec.values import Encoded
-from zshard.storage.locate import Location, StorageOptions, locate, second_options
+from zshard.storage.commit.resuming import resumable
+from zshard.storage.locate import Location, StorageOptions, locate_output, second_options
+from zshard.storage.store import Store
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
 from zshard.tree.trees import Path
@@ -47,8 +54,10 @@ from zshard.tree.trees import Path
 if TYPE_CHECKING:
     from distributed import Client
 
-_LEAST_PACK_BYTES = 64 << 20
-_LEAST_PACKS = 8  # so that a checkpoint for few ranks is still written in parallel
+# Packs are many, so that a cluster can share them, and a kill loses little with those under way.
+_PACKS = 256
+_LEAST_PACK_BYTES = 8 << 20
+_NO_ID = "0" * 32
 
 
 def reshard(
@@ -70,7 +79,8 @@ def reshard(
     """Copy a checkpoint in any format to a new zshard checkpoint, and return it, opened.
 
     Data streams from storage to storage in bounded memory, and `dst` appears whole or not at all.
-    The source's `files`, such as its config, come along.
+    The source's `files`, such as its config, come along. After a kill or a failure, the same call
+    goes on where it stopped, unless the source has changed.
 
     Args:
         path: The source, as for `load_sharded`.
@@ -89,8 +99,9 @@ def reshard(
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
     check_client(client)
+    check_progress(progress)
     options, rules = Options(overwrite, compression, layout), CastRules(dtype)
-    target = locate(dst, second_options(dst_storage_options, storage_options))
+    target = locate_output(dst, second_options(dst_storage_options, storage_options))
     contents = contents_of(path, storage_options)
     stored = contents.view(Selection(select, rename))
     manifest = ManifestBuilder[_Rechunked](
@@ -102,36 +113,41 @@ def reshard(
     )
     manifest.metrics = encode_metrics(contents.metrics)
     copy = _Copy(manifest, stored, sharding, rules.apply(Roles(contents.tree, stored, None)))
+    names = names_to_carry(list(contents.files), manifest.catalog.folders)
+    if left_out := other_tensor_files(contents):
+        warn(f"the copy leaves out the source's {listing(left_out)}, which the model may need")
+    warn_of_many_files(manifest)
+    carried = CarriedFiles(partial(carry, contents.files), names)
+    manifest.files = carried.entries
+    ranks = contents.world_size if sharding is None else sharding.world_size
+    packs = max(ranks, _PACKS) if options.packed else 0
+    known = copy.identify(contents.store, target, packs)
+
     chunks = copy.chunks()
     total = sum(chunk.nbytes for chunk in chunks)
     task_bytes = min(target.task_bytes, contents.store.task_bytes)
-    if options.packed:
-        writers = max(
-            contents.world_size if sharding is None else sharding.world_size, _LEAST_PACKS
-        )
-        task_bytes = max(total // writers, _LEAST_PACK_BYTES)
-    files = names_to_carry(list(contents.files), manifest.catalog.folders)
-    if left_out := other_tensor_files(contents):
-        warn(f"the copy leaves out the source's {listing(left_out)}, which the model may need")
-    manifest.files = [FileEntry.of(name, b"") for name in files]  # the draft needs only names
-
-    output = Output(target, manifest, overwrite=overwrite, on_cluster=client is not None)
-    try:
-        manifest.files = []
-        for name, data in carry(contents.files, files):
-            output.destination.store.put(name, data)
-            manifest.files.append(FileEntry.of(name, data))
-        jobs = write_work(output.destination, chunks, task_bytes)
+    if packs:
+        task_bytes = max(total // packs, _LEAST_PACK_BYTES)
+    on_cluster = client is not None
+    with resumable(
+        target,
+        CHECKPOINT,
+        manifest.build().encode(),
+        known.job,
+        overwrite=overwrite,
+        on_cluster=on_cluster,
+        draft=manifest.draft().encode(),
+    ) as attempt:
+        destination = Destination(attempt.store, manifest.save_id, options.packed, on_cluster)
+        carried.write_to(attempt.store)
+        work = remaining_work(destination, chunks, task_bytes, attempt.leftovers)
         with reporting(progress, "reshard", total) as advance:
-            written = run(
-                "reshard", jobs, threads=target.write_threads, client=client, advance=advance
+            done = run(
+                "reshard", work, threads=target.write_threads, client=client, advance=advance
             )
-        packs = [pack for job in written for pack in job]
-        write_rank_documents(output.destination, copy.documents.values(), packs)
-        output.commit(packs)
-    except BaseException:
-        output.abort(writers_stopped=client is None)
-        raise
+        written = [pack for task in done for pack in task]
+        write_rank_documents(destination, copy.documents, written)
+        prepare_commit(destination, manifest, written)
     return Checkpoint(open_contents(target))
 
 
@@ -156,15 +172,37 @@ class _Copy:
         sharding: Sharding | None,
         casts: Casts,
     ) -> None:
-        self.documents: dict[int, RankDocumentBuilder[_Rechunked]] = {}
+        self.documents: list[RankDocumentBuilder[_Rechunked]] = []
         self._manifest, self._casts = manifest, casts
+        self._sidecars: dict[int, list[tuple[int, Path, object]]] = defaultdict(list)
         self._sharded = None if sharding is None else ShardedTree(stored, sharding)
         manifest.tree = self._node(stored, ())
 
+    def identify(self, source: Store, target: Store, packs: int) -> Fingerprint:
+        """Make the job's fingerprint the save id, so that each attempt writes the same files."""
+        self._set_save_id(_NO_ID)
+        arrays = [key.array for builder in self._builders() for key in builder.arrays()]
+        settings = [str(packs).encode(), self._manifest.build().encode()]
+        settings += [document.build(b"").encode(_NO_ID) for document in self.documents]
+        known = fingerprint(source, target, arrays, settings)
+        self._set_save_id(known.digest)
+        return known
+
+    def _set_save_id(self, save_id: str) -> None:
+        """The rank documents are made anew, since it is in the names of their folders."""
+        self._manifest.save_id, self.documents = save_id, []
+        for rank, sidecars in self._sidecars.items():
+            document = RankDocumentBuilder[_Rechunked](save_id, rank, self._manifest.compression)
+            for number, path, value in sidecars:
+                document.add_value(number, self._for_document(document, path, value))
+            self.documents.append(document)
+
+    def _builders(self) -> list[_Builder]:
+        return [self._manifest, *self.documents]
+
     def chunks(self) -> list[ChunkWrite]:
-        builders: list[_Builder] = [self._manifest, *self.documents.values()]
         chunks = []
-        for builder in builders:
+        for builder in self._builders():
             for (array, grid, dtype), entry in builder.arrays().items():
                 source = ArraySource(array, dtype)
                 chunks += [ChunkWrite(entry, position, source) for position in grid.positions()]
@@ -193,12 +231,8 @@ class _Copy:
         return self._sharded.assignment.layouts[self._sharded.names[path]].grid(array.shape)
 
     def _sidecar(self, node: SidecarNode, path: Path, by_rank: Mapping[int, object]) -> SidecarNode:
-        save_id, compression = self._manifest.save_id, self._manifest.compression
         for rank, value in by_rank.items():
-            if rank not in self.documents:
-                self.documents[rank] = RankDocumentBuilder(save_id, rank, compression)
-            document = self.documents[rank]
-            document.add_value(node.number, self._for_document(document, path, value))
+            self._sidecars[rank].append((node.number, path, value))
         return node
 
     def _for_document(self, document: _Builder, path: Path, value: object) -> object:

@@ -19,7 +19,7 @@ from zshard.jobs.reshard import reshard
 from zshard.spec import keys
 from zshard.spec.values import Unreadable
 from zshard.storage.commit.ownership import already_exists
-from zshard.storage.locate import Location, StorageOptions, locate, second_options
+from zshard.storage.locate import Location, StorageOptions, locate, locate_output, second_options
 from zshard.storage.store import Store
 from zshard.tree import editing, trees
 from zshard.tree.trees import Path, Tree, name_of
@@ -54,7 +54,7 @@ def salvage(
 ) -> Salvaged:
     source = locate(path, storage_options)
     options = second_options(dst_storage_options, storage_options)
-    contents, target = _open(source), locate(dst, options)
+    contents, target = _open(source), locate_output(dst, options)
     if any(f"{target.url}/".startswith(f"{each.url}/") for each in (source, contents.store)):
         raise UnsupportedValueError(
             f"salvage never changes its source, so choose a path outside {source.where()}"

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dask.utils import natural_sort_key
 
 from zshard.browse.checkpoint import Source, contents_of
-from zshard.engine.scheduler import check_client
+from zshard.engine.scheduler import check_client, wait_for_a_worker
 from zshard.engine.views import ShardedTree
 from zshard.errors import ShardingError, UnsupportedValueError
 from zshard.formats.casts import CastRules
@@ -41,7 +41,8 @@ def scatter(
     """Start loading each rank's part on a cluster, and return one future for each rank.
 
     A future holds what `load_sharded(path, sharding=sharding, rank=rank)` returns. Its worker reads
-    that from storage, so no tensor passes through the client.
+    that from storage, so no tensor passes through the client. If the cluster has no workers, the
+    call waits for the first.
 
     Args:
         path: The source, as for `load_sharded`.
@@ -49,7 +50,7 @@ def scatter(
         client: The cluster.
         placements: For each rank, `"trainer0"` or `"trainer0/cuda:0"`, which name a worker, or
             `"rank:0/cuda:0"`, which counts workers in name order. By default, ranks go round the
-            workers, on the CPU.
+            workers, on the CPU. On a cluster that had none, the scheduler places them.
         select: The stored names to load: one or more patterns, or a function of the name.
         rename: A function from stored names to new ones, or a dict of prefixes.
         dtype: The type to cast floating-point weights to, or a dict from patterns to types.
@@ -66,10 +67,10 @@ def scatter(
     sharded = ShardedTree(stored, sharding)
     saved_ranks = None if sharding.world_size == contents.world_size else ()
     casts = rules.apply(Roles(contents.tree, stored, saved_ranks))
-    # Pinned by name, which a restarted worker keeps, and which may be a number.
-    cluster = client.scheduler_info(n_workers=-1)["workers"].values()
-    workers = {str(worker["name"]): worker["name"] for worker in cluster}
-    places = _places(placements, sharding.world_size, sorted(workers, key=natural_sort_key))
+    _check_placements(placements, sharding.world_size)
+    if is_growing := not _workers(client):
+        wait_for_a_worker(client)
+    places = _places(placements, sharding.world_size, workers := _workers(client), is_growing)
     loads = []
     for rank, tree in trees_for_ranks(sharded, range(len(places)), contents.world_size).items():
         device = None if places[rank].device == "cpu" else places[rank].device
@@ -77,17 +78,42 @@ def scatter(
         loads.append(partial(read_now, tree, framework=framework, device=device, casts=casts))
     name = f"zshard-scatter-{secrets.token_hex(8)}"
     return [
-        client.submit(load, key=(name, rank), workers=[workers[place.worker]])
-        for rank, (load, place) in enumerate(zip(loads, places, strict=True))
+        client.submit(load, key=(name, rank), workers=[workers[worker]] if worker else None)
+        for rank, (load, (worker, _)) in enumerate(zip(loads, places, strict=True))
     ]
 
 
-def _places(placements: Sequence[str] | None, size: int, workers: list[str]) -> list[Placement]:
-    if not workers:
-        raise ShardingError("the cluster has no workers; call client.wait_for_workers() first")
+def _workers(client: Client) -> dict[str, object]:
+    """Tasks are pinned by name, which a restarted worker keeps, and which may be a number."""
+    cluster = client.scheduler_info(n_workers=-1)["workers"].values()
+    return {str(worker["name"]): worker["name"] for worker in cluster}
+
+
+def _check_placements(placements: object, size: int) -> None:
     if placements is None:
-        return [Placement(workers[rank % len(workers)], None) for rank in range(size)]
-    is_list = isinstance(placements, Sequence) and not isinstance(placements, str)
-    if not is_list or len(placements) != size:
+        return
+    if (
+        not isinstance(placements, Sequence)
+        or isinstance(placements, str)
+        or len(placements) != size
+    ):
         raise ShardingError(f"placements= takes a list with one entry for each of the {size} ranks")
-    return [parse_placement(str(placement), workers) for placement in placements]
+
+
+def _places(
+    placements: Sequence[str] | None, size: int, workers: Iterable[str], is_growing: bool
+) -> list[Placement]:
+    names = sorted(workers, key=natural_sort_key)
+    if placements is None:
+        # On a cluster that had none, more workers are to come, so the scheduler chooses.
+        choices = [""] if is_growing else names
+        return [Placement(choices[rank % len(choices)], None) for rank in range(size)]
+    try:
+        return [parse_placement(str(placement), names) for placement in placements]
+    except ShardingError as error:
+        if is_growing:
+            error.add_note(
+                "The cluster is still starting. For placements=, first call "
+                "client.wait_for_workers(n), and on an adaptive cluster adapt(minimum=n)."
+            )
+        raise

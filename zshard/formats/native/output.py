@@ -11,7 +11,7 @@ import numpy as np
 
 from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import StorageError, UnsupportedValueError, listing, warn
-from zshard.formats.native.ownership import CHECKPOINT
+from zshard.formats.native.ownership import CHECKPOINT, files_of
 from zshard.formats.native.writer import ChunkWrite, Destination, Packed
 from zshard.spec import keys
 from zshard.spec.array_spec import COMPRESSIONS
@@ -100,54 +100,66 @@ def write_rank_documents(
     put_all(destination.store, objects)
 
 
+def warn_of_many_files(manifest: ManifestBuilder[Any]) -> None:
+    if not manifest.packed and manifest.catalog.chunks > _MANY_OBJECTS:
+        warn(
+            f"this checkpoint takes {manifest.catalog.chunks:,} files, one for each shard of "
+            "each tensor; layout='packed' takes a few for each writer"
+        )
+
+
+def prepare_commit(
+    destination: Destination, manifest: ManifestBuilder[Any], packs: Sequence[Packed]
+) -> None:
+    """Write all that comes between the last chunk and the manifest."""
+    store = destination.store
+    if manifest.packed:
+        store.put(keys.table_key(manifest.save_id), _table(manifest.catalog, packs))
+    else:
+        # The writers of an array's chunks have already written its zarr.json. If they reused
+        # any array, they have seen to every other zarr.json too.
+        is_described = any(entry.reused for entry in manifest.catalog.entries)
+        objects = {} if is_described else zarr_metadata(manifest.catalog, chunkless_only=True)
+        if manifest.has_rank_documents:
+            objects[f"{keys.private_folder(manifest.save_id)}/{keys.METADATA}"] = GROUP
+        put_all(store, objects)
+    if destination.may_repeat:
+        found, used = set(store.files()), _chunk_files(manifest, packs)
+        require_shared_storage(store, used - found)
+        _delete_abandoned_attempts(store, manifest, found - used)
+
+
+def _chunk_files(manifest: ManifestBuilder[Any], packs: Sequence[Packed]) -> set[str]:
+    if manifest.packed:
+        return {keys.pack_key(manifest.save_id, pack.pack) for pack in packs}
+    entries = manifest.catalog.entries
+    return {keys.chunk_key(e.folder, at) for e in entries for at in e.spec.grid.positions()}
+
+
+def _delete_abandoned_attempts(
+    store: Store, manifest: ManifestBuilder[Any], others: set[str]
+) -> None:
+    """Delete the temporary files and spare packs of tasks that a cluster ran twice."""
+    prefix, ours = keys.pack_key(manifest.save_id, 0).rstrip("0"), files_of(manifest.draft())
+    spare = (key for key in others if TEMPORARY.search(key) or key.startswith(prefix))
+    store.delete([key for key in spare if ours(TEMPORARY.sub("", key))])
+
+
 class Output:
-    """A hold on a path, from before the first byte until the commit. Rank 0 has it."""
+    """A save's hold on a path, from before the first byte until the commit. Rank 0 has it."""
 
     def __init__(
         self, target: Store, manifest: ManifestBuilder[Any], *, overwrite: bool, on_cluster: bool
     ) -> None:
         """`manifest` must already have all its arrays, and the names of its files."""
-        if not manifest.packed and manifest.catalog.chunks > _MANY_OBJECTS:
-            warn(
-                f"this checkpoint takes {manifest.catalog.chunks:,} files, one for each shard of "
-                "each tensor; layout='packed' takes a few for each writer"
-            )
+        warn_of_many_files(manifest)
         self.manifest, self.url = manifest, target.url
-        self._draft = manifest.draft().encode()
-        self._commit = target.commits.begin(CHECKPOINT, overwrite, self._draft)
+        self._commit = target.commits.begin(CHECKPOINT, overwrite, manifest.draft().encode())
         self.ticket, self.abort = self._commit.ticket, self._commit.abort
         self.destination = Destination(
             self._commit.store, manifest.save_id, manifest.packed, may_repeat=on_cluster
         )
 
     def commit(self, packs: Sequence[Packed]) -> None:
-        store, manifest = self.destination.store, self.manifest
-        if manifest.packed:
-            store.put(keys.table_key(manifest.save_id), _table(manifest.catalog, packs))
-        else:
-            # The writers of an array's chunks have already written its zarr.json. If they reused
-            # any array, they have seen to every other zarr.json too.
-            is_described = any(entry.reused for entry in manifest.catalog.entries)
-            objects = {} if is_described else zarr_metadata(manifest.catalog, chunkless_only=True)
-            if manifest.has_rank_documents:
-                objects[f"{keys.private_folder(manifest.save_id)}/{keys.METADATA}"] = GROUP
-            put_all(store, objects)
-        if self.destination.may_repeat:
-            found, used = set(store.files()), self._chunk_files(packs)
-            require_shared_storage(store, used - found)
-            self._delete_abandoned_attempts(found - used)
-        self._commit.commit(manifest.build().encode())
-
-    def _chunk_files(self, packs: Sequence[Packed]) -> set[str]:
-        if self.manifest.packed:
-            return {keys.pack_key(self.manifest.save_id, pack.pack) for pack in packs}
-        entries = self.manifest.catalog.entries
-        return {keys.chunk_key(e.folder, at) for e in entries for at in e.spec.grid.positions()}
-
-    def _delete_abandoned_attempts(self, others: set[str]) -> None:
-        """Delete the temporary files and spare packs of tasks that a cluster ran twice."""
-        store, prefix = self.destination.store, keys.pack_key(self.manifest.save_id, 0).rstrip("0")
-        ours = CHECKPOINT.owner(self._draft, store.where())
-        assert ours is not None
-        spare = (key for key in others if TEMPORARY.search(key) or key.startswith(prefix))
-        store.delete([key for key in spare if ours(TEMPORARY.sub("", key))])
+        prepare_commit(self.destination, self.manifest, packs)
+        self._commit.commit(self.manifest.build().encode())

@@ -33,7 +33,7 @@ class Part(NamedTuple):
     check: Callable[[Store, Advance], None]  # raises CorruptCheckpointError
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     entry: ArrayEntry
     position: Shape
     place: PackEntry | None = None
@@ -122,17 +122,17 @@ def _check_metadata(key: str, expected: bytes, store: Store, advance: Advance) -
         )
 
 
-def _chunks(catalog: Catalog) -> Iterator[_Chunk]:
-    return (_Chunk(entry, at) for entry in catalog.entries for at in entry.spec.grid.positions())
+def _chunks(catalog: Catalog) -> Iterator[Chunk]:
+    return (Chunk(entry, at) for entry in catalog.entries for at in entry.spec.grid.positions())
 
 
-def _own_file(save_id: str, chunk: _Chunk) -> Part:
+def _own_file(save_id: str, chunk: Chunk) -> Part:
     name = keys.display_name(chunk.entry.folder)
-    return Part(name, chunk.entry.files(chunk.position), partial(_check_chunks, save_id, [chunk]))
+    return Part(name, chunk.entry.files(chunk.position), partial(check_chunks, save_id, [chunk]))
 
 
 def _packs(store: Store, save_id: str, scopes: list[tuple[str, Catalog, bytes]]) -> list[Part]:
-    held: dict[int, list[_Chunk]] = defaultdict(list)
+    held: dict[int, list[Chunk]] = defaultdict(list)
     for key, catalog, table in scopes:
         for number, chunk in enumerate(_chunks(catalog)):
             row = table[number * ENTRY_BYTES : (number + 1) * ENTRY_BYTES]
@@ -145,7 +145,7 @@ def _packs(store: Store, save_id: str, scopes: list[tuple[str, Catalog, bytes]])
         Part(
             keys.display_name(chunks[0].entry.folder),
             (keys.pack_key(save_id, pack),),
-            partial(_check_chunks, save_id, chunks),
+            partial(check_chunks, save_id, chunks),
         )
         for pack, chunks in held.items()
     ]
@@ -154,7 +154,7 @@ def _packs(store: Store, save_id: str, scopes: list[tuple[str, Catalog, bytes]])
 class _WithoutTable(StoredArray):
     """One chunk's array in a store that the table may not have reached yet."""
 
-    def __init__(self, store: Store, save_id: str, chunk: _Chunk) -> None:
+    def __init__(self, store: Store, save_id: str, chunk: Chunk) -> None:
         origin = Origin(store, save_id, packed=chunk.place is not None)
         super().__init__(keys.display_name(chunk.entry.folder), origin, chunk.entry)
         self._place = chunk.place
@@ -164,6 +164,6 @@ class _WithoutTable(StoredArray):
         return self._place
 
 
-def _check_chunks(save_id: str, chunks: list[_Chunk], store: Store, advance: Advance) -> None:
+def check_chunks(save_id: str, chunks: list[Chunk], store: Store, advance: Advance) -> None:
     for chunk in chunks:
         _WithoutTable(store, save_id, chunk).verify(chunk.position, advance)

@@ -65,6 +65,15 @@ def packed(chunks: Iterable[tuple[int, int, PackEntry]]) -> list[Packed]:
     ]
 
 
+def placed(chunks: list[ChunkWrite], pack: int, sizes: list[int]) -> list[Packed]:
+    """For chunks of these stored sizes, which lie end to end in one pack."""
+    offsets = accumulate(sizes, initial=0)
+    return packed(
+        (chunk.entry.scope, chunk.entry.number(chunk.position), PackEntry(pack, offset, size))
+        for chunk, size, offset in zip(chunks, sizes, offsets, strict=False)
+    )
+
+
 class Destination(NamedTuple):
     store: Store
     save_id: str
@@ -74,8 +83,9 @@ class Destination(NamedTuple):
 
     def write(self, chunks: list[ChunkWrite], advance: Advance) -> list[Packed]:
         if self.packed:
-            return self._write_pack(chunks, advance)
-        objects = [each for chunk in chunks for each in self._objects(chunk)]
+            # A random name, so that a repeated task never writes over the pack that gets used.
+            return self.write_pack(chunks, secrets.randbits(64), advance)
+        objects = [each for chunk in chunks for each in self.objects(chunk)]
         run_writes(self.store, objects, advance, may_repeat=self.may_repeat)
         return []
 
@@ -86,7 +96,8 @@ class Destination(NamedTuple):
         pattern = write_pattern(footer.tiling, box.size, spec.compression)
         return Write(chunk.source, box.offset, pattern, footer)
 
-    def _objects(self, chunk: ChunkWrite) -> Iterator[ObjectWrite]:
+    def objects(self, chunk: ChunkWrite) -> Iterator[ObjectWrite]:
+        """In the plain layout, the chunk's own, and then perhaps its array's zarr.json."""
         record, folder, spec = self._resolve(chunk), chunk.entry.folder, chunk.entry.spec
         yield ObjectWrite(keys.chunk_key(folder, chunk.position), [record], chunk.nbytes)
         if self.is_described and not chunk.entry.scope:
@@ -97,13 +108,10 @@ class Destination(NamedTuple):
             metadata = spec.zarr_metadata
             yield ObjectWrite(f"{folder}/{keys.METADATA}", [metadata], len(metadata))
 
-    def _write_pack(self, chunks: list[ChunkWrite], advance: Advance) -> list[Packed]:
-        # A random name, so that a repeated task never writes over the pack that gets used.
-        pack, records = secrets.randbits(64), list(map(self._resolve, chunks))
+    def write_pack(
+        self, chunks: list[ChunkWrite], pack: int, advance: Advance, *, may_repeat: bool = False
+    ) -> list[Packed]:
         key, nbytes = keys.pack_key(self.save_id, pack), sum(chunk.nbytes for chunk in chunks)
-        (sizes,) = run_writes(self.store, [ObjectWrite(key, [*records], nbytes)], advance)
-        offsets = accumulate(sizes, initial=0)
-        return packed(
-            (chunk.entry.scope, chunk.entry.number(chunk.position), PackEntry(pack, offset, size))
-            for chunk, size, offset in zip(chunks, sizes, offsets, strict=False)
-        )
+        record = ObjectWrite(key, [*map(self._resolve, chunks)], nbytes)
+        (sizes,) = run_writes(self.store, [record], advance, may_repeat=may_repeat)
+        return placed(chunks, pack, sizes)
