@@ -209,3 +209,13 @@ def test_a_read_from_a_progress_function_uses_another_buffer(tmp_path, kernel, m
     found = zshard.load_sharded(tmp_path / "a", progress=lambda done, _: done and other[:1])
     assert_same(found, STATE)
     assert len({buffer.ctypes.data for buffer in buffers}) > 1
+
+
+def test_patterns_are_counted_only_into_a_table_that_holds_them_all(kernel):
+    for dtype, size in [("u1", 1 << 8), ("u2", 1 << 16)]:
+        data, counts = noise((100_001,), dtype), np.ones(size, "i8")
+        kernel.count_patterns(data, counts)
+        assert_same(counts, np.bincount(data, minlength=size) + 1)
+        for unfit in [(data, counts[1:]), (data.astype("u4"), counts), (data[::2], counts)]:
+            with pytest.raises(ValueError):
+                kernel.count_patterns(*unfit)

@@ -1,4 +1,4 @@
-"""The order in which people read a model's tensors: layer by layer, and the optimizer's last."""
+"""The order in which people read a model's tensors: layer by layer."""
 
 from __future__ import annotations
 
@@ -8,16 +8,8 @@ from collections.abc import Iterable
 
 from dask.utils import natural_sort_key
 
-_OPTIMIZER = re.compile(
-    r"(^|[/._])(optim|optimi[sz]ers?|opt_state|exp_avg(_sq)?|momentum_buffer)($|[/._\d])"
-    r"|(^|/)opt[/.]"
-)
 _LEVEL = re.compile("[/.]")
 _NUMBER = re.compile("[0-9]+")
-
-
-def is_optimizers(name: str) -> bool:
-    return _OPTIMIZER.search(name) is not None
 
 
 def in_layer_order(names: Iterable[str]) -> list[str]:
@@ -35,9 +27,9 @@ def in_layer_order(names: Iterable[str]) -> list[str]:
         ordered = sorted(siblings, key=lambda path: natural_sort_key(path[-1]))
         places.update(zip(ordered, [places[path] for path in siblings], strict=True))
 
-    def key(name: str) -> tuple[bool, list[int]]:
+    def key(name: str) -> list[int]:
         path = paths[name]
-        return is_optimizers(name), [places[path[: depth + 1]] for depth in range(len(path))]
+        return [places[path[: depth + 1]] for depth in range(len(path))]
 
     return sorted(paths, key=key)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from zshard.browse.display import Display, Shown, count, fold
 from zshard.browse.layer_order import in_layer_order
+from zshard.browse.parts import parts_of
 from zshard.browse.plots.stats import plot_by_layer
 from zshard.engine.array import Array, arrays_in
 from zshard.engine.progress import Progress, reporting
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 class Kind(NamedTuple):
     shape: Shape
     dtype: DType
+    in_optimizer: bool
 
 
 class Stats(Shown, Mapping[str, TensorStats]):
@@ -47,16 +49,22 @@ class Stats(Shown, Mapping[str, TensorStats]):
     ) -> None:
         self._path = contents.store.url
         self._records = {name: found[array] for name, array in arrays.items() if array in found}
-        self._kinds = {name: Kind(arrays[name].shape, arrays[name].dtype) for name in self._records}
         self._skipped = [name for name in arrays if name not in self._records]
-        weights = Quantization(arrays_in(contents.tree)).weights
+        # What a tensor is shows in the names beside it, which `select=` may have left out.
+        leaves = {trees.name_of(path): leaf for path, leaf in trees.leaves(contents.tree)}
+        optimizers = (part for part in parts_of(leaves) if part.role == "optimizer")
+        in_optimizer = {name for part in optimizers for name in part.leaves}
+        self._kinds = {n: Kind(arrays[n].shape, arrays[n].dtype, n in in_optimizer) for n in self}
+        weights = Quantization(leaves).weights
         self._quantized = [name for name in self._records if arrays[name].name in weights]
 
     def __getitem__(self, name: str) -> TensorStats:
         if name in self._records:
             return self._records[name]
         if name in self._skipped:
-            raise UnknownNameError(f"{name!r} has no statistics, since its dtype is not a number's")
+            raise UnknownNameError(
+                f"{name!r} has no statistics, since it does not hold plain numbers"
+            )
         raise UnknownNameError(f"no tensor is named {name!r}{nearest(str(name), self._records)}")
 
     def __contains__(self, name: object) -> bool:
@@ -73,18 +81,23 @@ class Stats(Shown, Mapping[str, TensorStats]):
 
     def plot(self, statistic: str = "norm", *, ax: Axes | None = None) -> Axes:
         """Draw a statistic by layer: a dot for each tensor and a cross if it is not finite."""
-        return plot_by_layer({name: self[name] for name in in_layer_order(self)}, statistic, ax)
+        weights = {name for name, kind in self._kinds.items() if not kind.in_optimizer}
+        return plot_by_layer({name: self[name] for name in self._layered}, statistic, ax, weights)
 
     def to_pandas(self) -> pandas.DataFrame:
         """A row for each name, and a column for each statistic."""
         return data_frame((((name,), record) for name, record in self.items()), ["name"])
 
     @cached_property
+    def _layered(self) -> list[str]:
+        return sorted(in_layer_order(self), key=lambda name: self._kinds[name].in_optimizer)
+
+    @cached_property
     def _nonfinite(self) -> list[str]:
         """In layer order, but with those last that hold only -inf, as a mask does."""
         if not any(record.nonfinite for record in self.values()):
             return []
-        names = (name for name in in_layer_order(self) if self[name].nonfinite)
+        names = (name for name in self._layered if self[name].nonfinite)
         return sorted(names, key=lambda name: self[name].max.real < math.inf)
 
     def _notes(self) -> list[tuple[str, object]]:
@@ -106,7 +119,7 @@ class Stats(Shown, Mapping[str, TensorStats]):
                 ("not finite in it", self._holding(self._nonfinite[0])),
             ]
         # Non-finite tensors come first, and fold only with their like.
-        names = dict.fromkeys([*self._nonfinite, *in_layer_order(self)])
+        names = dict.fromkeys([*self._nonfinite, *self._layered])
         kinds = {n: (self._kinds[n], bool(self[n].nonfinite), has_nan(self[n])) for n in names}
         groups = fold(kinds) if folded else {name: [name] for name in names}
         rows = [
@@ -133,7 +146,7 @@ def format_number(value: float) -> str:
 def _together(records: Sequence[TensorStats]) -> TensorStats:
     """The statistics of tensors of one size, taken as one tensor."""
     least, greatest, means, stds, norms, zeros, nonfinite = zip(*records, strict=True)
-    mean = sum(each / len(records) for each in means)
+    mean = means[0] if len(set(means)) == 1 else sum(each / len(means) for each in means)
     spread = math.hypot(*stds, *np.abs([each - mean for each in means])) / math.sqrt(len(records))
     return TensorStats(
         min(least, key=lambda value: value.real),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from heapq import nlargest
 from typing import TYPE_CHECKING, NamedTuple
 
 from zshard.browse.display import Display, Shown, count
-from zshard.browse.layer_order import in_layer_order, is_optimizers
 from zshard.browse.plots.stats import plot_by_step
-from zshard.browse.stats import Stats, data_frame, format_number, has_nan
+from zshard.browse.stats import Kind, Stats, data_frame, format_number, has_nan
 from zshard.errors import UnknownNameError, ZshardError, listing
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class RunStats(Shown, Mapping[int, Stats]):
         names = list(dict.fromkeys(name for stats in self.values() for name in stats))
         if len(names) > _GROWING_WEIGHTS + _GROWING_MOMENTS:
             names = [growth.name for growth in self._growing]
-        marked = self._diverged or {min(self): self._masks} if self.first_nonfinite else {}
+        marked = self._diverged or ({min(self): self._masks} if self._masks else {})
         return plot_by_step(self, statistic, ax, names, marked)
 
     def to_pandas(self) -> pandas.DataFrame:
@@ -97,7 +97,7 @@ class RunStats(Shown, Mapping[int, Stats]):
         """The other non-finite tensors in layer order, for each step that has any."""
         masks = set(self._masks)
         return {
-            step: [name for name in in_layer_order(stats) if name in names]
+            step: [name for name in stats._layered if name in names]
             for step, stats in self.items()
             if (names := {name for name in stats if stats[name].nonfinite} - masks)
         }
@@ -105,25 +105,23 @@ class RunStats(Shown, Mapping[int, Stats]):
     @cached_property
     def _growing(self) -> list[Growth]:
         """Moments start near zero and would crowd out the weights, so they are ranked apart."""
-        norms: dict[tuple[str, Hashable], list[tuple[int, float]]] = {}
+        norms: dict[tuple[str, Kind], list[tuple[int, float]]] = {}
         for step, stats in self.items():
-            for name, (shape, dtype) in stats._kinds.items():
-                is_counter = dtype.family in ("bool", "int") or math.prod(shape) == 1
+            for name, kind in stats._kinds.items():
+                is_counter = kind.dtype.family in ("bool", "int") or math.prod(kind.shape) == 1
                 if not is_counter and 0 < (norm := stats[name].norm) < math.inf:
-                    norms.setdefault((name, shape), [(step, norm)])[1:] = [(step, norm)]
-        growths = [
-            Growth(name, after / before, start, end, before, after)
-            for (name, _), ((start, before), (end, after)) in norms.items()
-            if after > before
-        ]
-        growths.sort(key=lambda growth: -growth.factor)
-        weights = [growth for growth in growths if not is_optimizers(growth.name)]
-        moments = [growth for growth in growths if is_optimizers(growth.name)]
-        return weights[:_GROWING_WEIGHTS] + moments[:_GROWING_MOMENTS]
+                    norms.setdefault((name, kind), [(step, norm)])[1:] = [(step, norm)]
+        weights: list[Growth] = []
+        moments: list[Growth] = []
+        for (name, kind), ((start, before), (end, after)) in norms.items():
+            if after > before:
+                growth = Growth(name, after / before, start, end, before, after)
+                (moments if kind.in_optimizer else weights).append(growth)
+        fastest = partial(nlargest, key=lambda growth: growth.factor)
+        return fastest(_GROWING_WEIGHTS, weights) + fastest(_GROWING_MOMENTS, moments)
 
     def _display(self) -> Display:
-        steps = count(len(self), "step")
-        title = f"No NaN or infinity in {steps}"
+        title = f"No NaN or infinity in {count(len(self), 'step')}"
         facts: list[tuple[str, object]] = [("path", self._path)]
         facts.append(("steps", f"{len(self):,}, from {min(self)} to {max(self)}"))
         if self._diverged:
@@ -135,7 +133,7 @@ class RunStats(Shown, Mapping[int, Stats]):
             before = max((earlier for earlier in self if earlier < step), default=None)
             facts.append(("last step before", "none" if before is None else before))
         elif self._masks:
-            title = f"No NaN in {steps}, and no infinity that the first did not have"
+            title = "No NaN, and only infinities that the first step has"
         if self._masks:
             facts.append(("infinite from the start", listing(self._masks, 3)))
         if self._damaged:

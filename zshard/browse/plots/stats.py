@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from zshard.browse.display import count, printable
-from zshard.browse.layer_order import is_optimizers, layer_and_role
+from zshard.browse.layer_order import layer_and_role
 from zshard.browse.plots.axes import axes_or_new, set_title
 from zshard.engine.statistics import TensorStats, as_real
 from zshard.errors import UnsupportedValueError, listing
@@ -25,17 +25,21 @@ _COLOURS = [f"C{number}" for number in (0, 1, 2, 4, 5, 6, 8, 9)]
 _RED, _GREY = "tab:red", "0.65"
 _MOST_TICKS = 32
 _LABEL = 44
-_WIDE_RANGE = 100  # values that span more than this get a logarithmic axis
+_WIDE_RANGE = 30  # values that span more than this get a logarithmic axis
+_LARGEST = 1e100  # beyond this, or its inverse, the arithmetic of ticks may overflow
 _DECADES = 12  # the most that such an axis shows on each side of zero
 
 
-def plot_by_layer(records: Mapping[str, TensorStats], statistic: str, ax: Axes | None) -> Axes:
+def plot_by_layer(
+    records: Mapping[str, TensorStats], statistic: str, ax: Axes | None, weights: Container[str]
+) -> Axes:
     """`records` are in layer order. Layers go down the page, so that their names can be read."""
     _check(statistic)
     places = {name: layer_and_role(name) for name in records}
     layers = list(dict.fromkeys(layer for layer, _ in places.values()))
     rows = {layer: row for row, layer in enumerate(layers)}
-    roles = Counter(role for name, (_, role) in places.items() if not is_optimizers(name))
+    # There are few colours, and the weights get them before the optimizer's state.
+    roles = Counter(role for name, (_, role) in places.items() if name in weights)
     roles = roles or Counter(role for _, role in places.values())
     common = [role for role, _ in roles.most_common() if role][: len(_COLOURS)]
     dots = defaultdict(list)
@@ -107,7 +111,9 @@ def _check(statistic: str) -> None:
 def _value(record: TensorStats | None, statistic: str) -> float:
     """NaN, which leaves a gap, where there is nothing to draw."""
     value = math.nan if record is None else float(getattr(as_real(record), statistic))
-    return value if math.isfinite(value) else math.nan
+    if not math.isfinite(value):
+        return math.nan
+    return math.copysign(min(max(abs(value), 1 / _LARGEST), _LARGEST), value) if value else 0.0
 
 
 def _crosses(ax: Axes, x: ArrayLike, y: ArrayLike, along: str) -> Artist:
@@ -124,7 +130,9 @@ def _scale(ax: Axes, axis: str, values: ArrayLike) -> None:
     set_scale = ax.set_xscale if axis == "x" else ax.set_yscale
     if (numbers <= 0).any():
         least = max(np.quantile(sizes, 0.05, method="lower"), sizes.max() / 10**_DECADES)
-        set_scale("symlog", linthresh=10.0 ** math.floor(math.log10(least)))
+        decades = math.log10(sizes.max() / least)  # the ticks next to zero need room
+        linear = 10.0 ** math.floor(math.log10(least))
+        set_scale("symlog", linthresh=linear, linscale=1 + decades / 5)
         ax.locator_params(axis=axis, numticks=7)
     else:
         set_scale("log")
@@ -139,7 +147,8 @@ def _finish(ax: Axes, legend: Mapping[str, Artist], columns: int) -> None:
         list(legend.values()),
         labels,
         loc="upper center",
-        bbox_to_anchor=(0.5, -0.1),
+        bbox_to_anchor=(0.5, 0),
+        borderaxespad=4.5,  # below the axis's label, where it covers no data
         ncols=columns,
         fontsize=8,
         frameon=False,
