@@ -163,17 +163,9 @@ class Write(NamedTuple):
     footer: Footer
 
 
-class BareWrite(NamedTuple):
-    """All the elements of a source in row-major order, with no tiles or checksums."""
-
-    source: Source
-    shape: Shape
-    itemsize: int
-
-
 class ObjectWrite(NamedTuple):
     """One object, made of these parts end to end."""
 
     key: str
-    parts: list[Write | BareWrite | bytes]
+    parts: list[Write | bytes]
     nbytes: int  # an estimate, by which a store chooses how to upload it

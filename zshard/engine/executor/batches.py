@@ -91,7 +91,7 @@ def write_files(
                 batch.append((path, part, None, b"", None))
                 sizes[-1].append(len(part))
                 continue
-            if not isinstance(part, Write) or (source := _plain_source(part)) is None:
+            if (source := _plain_source(part)) is None:
                 return None
             tiling, identity, footer_key = part.footer
             footer = identity.pack(tiling.block), _path(store, footer_key) if footer_key else None

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zshard.engine.buffers import as_bytes
 from zshard.engine.executor import compiled
 from zshard.engine.executor.batches import write_files
 from zshard.engine.executor.encoding import encode_tiling
 from zshard.engine.executor.tiles import IN_CACHE_BYTES, blocks_of, lay_out, slabs_of
 from zshard.engine.pages import PAGE
-from zshard.engine.records import BareWrite, ObjectWrite, Window, Write
+from zshard.engine.records import ObjectWrite, Window, Write
 from zshard.engine.scheduler import Advance
 from zshard.engine.scratch import WINDOW, NDArray, scratch, scratch_array
 from zshard.geometry.box import Box, Shape
@@ -62,7 +61,7 @@ class _Encoder:
         self.sizes: list[int] = []
         self.separate_footers: dict[str, bytes] = {}
 
-    def encode(self, parts: list[Write | BareWrite | bytes]) -> Iterator[memoryview]:
+    def encode(self, parts: list[Write | bytes]) -> Iterator[memoryview]:
         """The object's bytes, each piece valid until the next. A store that retries calls again."""
         self._start = self._end = self._position = 0
         self.sizes = []
@@ -70,8 +69,6 @@ class _Encoder:
             start = self._position
             if isinstance(part, Write):
                 yield from self._chunk(part)
-            elif isinstance(part, BareWrite):
-                yield from self._bare(part)
             else:
                 self._append(part)
             self.sizes.append(self._position - start)
@@ -98,15 +95,6 @@ class _Encoder:
     def _flush_if_full(self) -> Iterator[memoryview]:
         if self._end - self._start >= IN_CACHE_BYTES:
             yield self._flush()
-
-    def _bare(self, record: BareWrite) -> Iterator[memoryview]:
-        for box in Box.whole(record.shape).split(WINDOW // record.itemsize):
-            data = as_bytes(record.source.fetch(box))
-            if self._end > self._start:
-                yield self._flush()
-            yield data  # with nothing to checksum, it needs no copy
-            self._position += len(data)
-            self._advance(len(data))
 
     def _chunk(self, record: Write) -> Iterator[memoryview]:
         tiling, _, bands, compression = record.pattern

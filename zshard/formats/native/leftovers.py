@@ -75,7 +75,8 @@ def _write_pack(
             sizes = _checked_sizes(destination, chunks, pack, size, advance)
             advance(sum(chunk.nbytes for chunk in chunks))
             return placed(chunks, pack, sizes)
-    return destination.write_pack(chunks, pack, advance, may_repeat=destination.may_repeat)
+    # Even with no cluster, an earlier attempt that stalled may wake and write the same pack.
+    return destination.write_pack(chunks, pack, advance, may_repeat=True)
 
 
 def _checked_sizes(
