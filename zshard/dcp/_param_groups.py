@@ -10,7 +10,7 @@ from zshard.errors import MismatchError
 from zshard.handlers.reads import read_now
 from zshard.handlers.stored import Dict, is_dict, is_sequence
 from zshard.handlers.torch.optimizer_adapter import GROUP_INDEX
-from zshard.handlers.torch.optimizer_groups import are_equal, origins_of_empty_groups
+from zshard.handlers.torch.optimizer_groups import are_same_setting, origins_of_empty_groups
 from zshard.handlers.torch.optimizers import EMPTY_GROUPS
 from zshard.tree.trees import Path
 
@@ -81,7 +81,7 @@ class Setting(NamedTuple):
         first, *others = (settings.get(self.field) for settings in sources)
         if others := [other for other in others if other is not first and other != first]:
             expected, *found = read_now([first, *others])
-            if not all(are_equal(each, expected) for each in found):
+            if not all(are_same_setting(each, expected) for each in found):
                 raise MismatchError(
                     f"the group of {names[0]!r} has parameters that were saved with different "
                     f"{self.field!r}; group them as they were saved"

@@ -4,6 +4,7 @@ import copy
 import itertools
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -490,10 +491,18 @@ def test_a_tensor_rate_is_filled_in_place_unless_groups_that_share_it_differ(sav
     assert target["optim"].param_groups[0]["lr"] is shared
 
 
-def test_settings_that_differ_only_in_a_tensors_last_digit_cannot_share_a_group(path):
+@pytest.mark.parametrize(
+    "betas",
+    [
+        (torch.tensor(0.9), torch.tensor(0.900001)),
+        (np.array([0.9]), np.array([0.9 + 1e-12])),  # NumPy prints these alike
+        (np.zeros(2001), np.eye(1, 2001, 1000)[0]),  # and these
+    ],
+)
+def test_settings_that_differ_only_in_a_tensors_last_digit_cannot_share_a_group(path, betas):
     saved = build(grouped((2, 2)))
-    for group, beta in zip(saved["optim"].param_groups, (0.9, 0.900001), strict=True):
-        group["betas"] = (torch.tensor(beta),)
+    for group, beta in zip(saved["optim"].param_groups, betas, strict=True):
+        group["betas"] = (beta,)
     zshard.save_sharded(path, saved)
     with pytest.raises(MismatchError, match="saved with different 'betas'"):
         zshard.load_sharded(path, build(grouped((4,))))

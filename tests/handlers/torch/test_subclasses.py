@@ -4,6 +4,7 @@ import json
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -419,3 +420,15 @@ def test_a_resharded_subclass_has_the_same_values_or_is_refused(tmp_path):
     assert zshard.open(tmp_path / "rows")["blocked/qmap"].shape == (16,)
     whole = zshard.load_sharded(tmp_path / "rows", select="by row")["by row"]
     assert_same(whole["codes"], Tiled.of(numbers(0)).codes)
+
+
+def test_a_numpy_setting_is_compared_in_full(path):
+    def with_table(table):
+        made = Tiled.of(numbers(0))
+        made.settings = {"table": table}
+        return {"w": made}
+
+    zshard.save_sharded(path, with_table(np.array([0.5])))
+    zshard.load_sharded(path, with_table(np.array([0.5])))
+    with pytest.raises(MismatchError, match="table"):
+        zshard.load_sharded(path, with_table(np.array([0.5 + 1e-12])))  # it prints the same

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from zshard.errors import listing
@@ -150,7 +151,7 @@ def _agreed(
     (first, settings), *others = found
     for source, other in others:
         for key, value in other.items():
-            if not are_equal(value, settings.setdefault(key, value)):
+            if not are_same_setting(value, settings.setdefault(key, value)):
                 context.problems.misfits.append(
                     f"{first.where[-1]!r} and {source.where[-1]!r} share a group of "
                     f"{name_of(path)!r} here, but were saved with different {key!r}; "
@@ -160,11 +161,11 @@ def _agreed(
     return settings
 
 
-def are_equal(first: object, second: object) -> bool:
+def are_same_setting(first: object, second: object) -> bool:
     """Whether two settings have the same value, to the last digit of any tensor in them."""
 
     def plain(_: Path, leaf: object) -> object:
-        return leaf.tolist() if isinstance(leaf, torch.Tensor) else leaf
+        return leaf.tolist() if isinstance(leaf, torch.Tensor | np.ndarray) else leaf
 
     return repr(trees.map_leaves(plain, first)) == repr(trees.map_leaves(plain, second))
 

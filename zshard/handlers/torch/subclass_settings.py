@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 
 from zshard.geometry.box import Shape
@@ -35,6 +36,8 @@ def as_plain(value: object, depth: int = 0) -> Settings:
         return None
     if isinstance(value, torch.Tensor):
         return None if value.is_meta else as_plain(value.tolist(), depth + 1)
+    if isinstance(value, np.ndarray):  # its repr would round it, and leave out its middle
+        return as_plain(value.tolist(), depth + 1)
     if isinstance(value, Mapping):
         return {str(k): as_plain(v, depth + 1) for k, v in value.items() if k not in _IGNORED}
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
