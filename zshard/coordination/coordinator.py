@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from zshard.coordination.messages import M
@@ -46,3 +46,11 @@ class Coordinator:
 
     def part(self) -> None:
         """End a save that succeeded."""
+
+
+def with_senders(gathered: Sequence[M]) -> list[tuple[M, list[int]]]:
+    """Each distinct message of a `gather`, with the ranks that sent it."""
+    found: dict[int, tuple[M, list[int]]] = {}
+    for rank, message in enumerate(gathered):
+        found.setdefault(id(message), (message, []))[1].append(rank)
+    return list(found.values())

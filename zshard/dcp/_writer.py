@@ -174,7 +174,7 @@ def _merge(plans: list[SavePlan]) -> object:
             if data is None:
                 nodes[fqn] = Sidecar(fqn, (rank,), shared=True)
                 continue
-            dtype = dtypes.named(str(data.properties.dtype).removeprefix("torch."))
+            dtype = dtypes.option(data.properties.dtype)
             holding = Holding(
                 (rank,), tuple(data.size), dtype, "torch", trusted=True, boxes=(_box(item),)
             )

@@ -18,12 +18,11 @@ from zshard.tree import structs, trees
 from zshard.tree.trees import Group, Path, name_of
 
 Container = Dict | Sequence[object]
-_CONTAINERS = trees.DICTS | trees.SEQUENCES
 
 
 class ContainerHandler(Handler[Container]):
     def accepts(self, value: object) -> bool:
-        return type(value) in _CONTAINERS  # a subclass may have state besides its members
+        return type(value) in trees.CONTAINERS  # a subclass may have state besides its members
 
     def expand(self, value: Container, path: Path, context: SaveContext) -> object:
         if is_dict(value) and any(isinstance(key, Enum) for key in value):
@@ -180,4 +179,4 @@ def _updated(target: Container, like: object, bound: dict[object, Finish]) -> ob
     return target
 
 
-table.register(ContainerHandler(), *_CONTAINERS)
+table.register(ContainerHandler(), *trees.CONTAINERS)

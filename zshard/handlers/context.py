@@ -32,6 +32,7 @@ class StateIndex:
         self.undo = ExitStack()  # undoes what binding had to change, if the load is refused
         self._trees: list[tuple[Path, object]] = [((), state)]
         self._adapters: dict[Hashable, tuple[object, object]] = {}
+        self._made_once: dict[Hashable, object] = {}
 
     def include(self, path: Path, state_dict: object) -> object:
         """Add an object's state dict to what `leaves` walks, and return it."""
@@ -51,6 +52,12 @@ class StateIndex:
             self._adapters[key] = value, make(value)  # keeping the value keeps its id unique
         _, adapter = self._adapters[key]
         return cast(_Adapter, adapter)
+
+    def once(self, make: Callable[[], _Value]) -> _Value:
+        """`make()`, computed once in a save or a load, for what a handler must remember."""
+        if make not in self._made_once:
+            self._made_once[make] = make()
+        return cast(_Value, self._made_once[make])
 
 
 class SaveContext(Protocol):

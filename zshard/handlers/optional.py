@@ -8,9 +8,14 @@ from zshard.spec.values import TorchValue
 from zshard.tree import trees
 
 
+def imported_class(module: str, name: str) -> type | None:
+    """A class, or None if nothing has imported its module yet."""
+    return getattr(sys.modules.get(module), name, None)
+
+
 def is_a(value: object, module: str, name: str) -> bool:
     """isinstance, for a class whose module may be costly or impossible to import."""
-    kind = getattr(sys.modules.get(module), name, None)
+    kind = imported_class(module, name)
     return kind is not None and isinstance(value, kind)
 
 

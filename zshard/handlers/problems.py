@@ -58,10 +58,10 @@ class Problems:
 
     def settle(self, where: str, stored: object, strict: bool, alone: bool) -> None:
         """Raise, or else warn about what will be skipped."""
-        lines = _cut_short(self.misfits)
+        lines = cut_short(self.misfits)
         if strict and (self.missing or self.unknown):
-            lines += _cut_short(self._missing_lines(stored))
-            lines += _cut_short([f"{n!r} is stored, but the module lacks it" for n in self.unknown])
+            lines += cut_short(self._missing_lines(stored))
+            lines += cut_short([f"{n!r} is stored, but the module lacks it" for n in self.unknown])
             lines += ["Map names with rename=, narrow the load with select=, or pass strict=False."]
         vain = []
         if self.selected_in_vain and not lines:
@@ -90,5 +90,5 @@ def _names(stored: object) -> list[str]:
     return [trees.name_of(path) for path, _ in trees.leaves(stored)]
 
 
-def _cut_short(lines: list[str]) -> list[str]:
-    return lines if len(lines) <= _SHOWN else [*lines[:_SHOWN], f"and {len(lines) - _SHOWN:,} more"]
+def cut_short(lines: list[str], most: int = _SHOWN) -> list[str]:
+    return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most:,} more"]

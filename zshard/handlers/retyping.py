@@ -22,7 +22,6 @@ from zshard.tree.selection import Selection
 from zshard.tree.trees import Path, name_of
 
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
-_SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 class Checks(Protocol):
@@ -42,7 +41,7 @@ def has_types(value: Any) -> bool:
     if is_dict(value):
         value = [*value, *value.values()]
     if type(value) in _COLLECTIONS:
-        return not _SCALARS.issuperset(map(type, value)) and any(map(has_types, value))
+        return not trees.SCALARS.issuperset(map(type, value)) and any(map(has_types, value))
     return is_typed(value)
 
 

@@ -1,6 +1,7 @@
 """Finding a target's counterpart in a stored tree."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import TypeGuard
 
 from zshard.tree import trees
@@ -31,6 +32,11 @@ def lookup(stored: object, key: object) -> object:
         return next((member for other, member in stored.items() if str(other) == str(key)), ABSENT)
     first, slash, rest = str(key).partition("/")
     return lookup(lookup(stored, first), rest) if slash else ABSENT
+
+
+def stored_at(stored: object, path: trees.Path) -> object:
+    """`lookup`, for each key of a path in turn."""
+    return reduce(lookup, path, stored)
 
 
 def unclaimed(stored_keys: Iterable[object], target_keys: Iterable[object]) -> list[object]:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-import sys
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from zshard.errors import UnsupportedValueError
 from zshard.handlers.base import Handler, TensorHandler
+from zshard.handlers.optional import imported_class
 from zshard.handlers.shards import LocalShards
 from zshard.handlers.value_handler import PlainValueHandler
 from zshard.spec.manifest import Framework
@@ -95,9 +95,7 @@ def _candidates(kind: type) -> tuple[Handler[Any], ...]:
 
 
 def _imported(key: type | TypeName) -> type | None:
-    if isinstance(key, TypeName):
-        return getattr(sys.modules.get(key.module), key.name, None)
-    return key
+    return imported_class(*key) if isinstance(key, TypeName) else key
 
 
 def _import_handlers_for(library: str) -> None:

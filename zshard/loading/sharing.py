@@ -10,12 +10,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
+from zshard.coordination.coordinator import with_senders
 from zshard.geometry.box import Box
 from zshard.geometry.grid import Grid
-
-T = TypeVar("T")
 
 # Boxes that cross, as rows and columns do, make many cells. Over both bounds, the cells would be
 # too small to be worth a message, so only equal boxes are shared.
@@ -75,7 +74,7 @@ def own_kinds(wanted: Mapping[int, Collection[Box]]) -> Kinds:
 def common_kinds(of_ranks: Sequence[Kinds]) -> Kinds:
     """Two arrays are of one kind only if they are of one kind on every rank."""
     places: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for own, ranks in _distinct(of_ranks):
+    for own, ranks in with_senders(of_ranks):
         for kind, arrays in enumerate(own.arrays):
             for array in arrays:
                 places[array].append((ranks[0], kind))
@@ -92,7 +91,7 @@ def own_wants(wanted: Mapping[int, Collection[Box]], kinds: Kinds) -> Wants:
 
 def shares_of(of_ranks: Sequence[Wants]) -> list[Shares]:
     """Each rank's answer."""
-    distinct = _distinct(of_ranks)
+    distinct = with_senders(of_ranks)
     wanted: dict[int, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
     for wants, ranks in distinct:
         for kind, box in wants.boxes:
@@ -118,14 +117,6 @@ def _shared(of_boxes: Iterable[list[Cell]]) -> Iterator[Cell]:
     for cells in of_boxes:
         if any(cell.cohort is not None for cell in cells):
             yield from cells
-
-
-def _distinct(messages: Sequence[T]) -> list[tuple[T, list[int]]]:
-    """Each message with the ranks that sent it. A coordinator makes equal ones one object."""
-    found: dict[int, tuple[T, list[int]]] = {}
-    for rank, message in enumerate(messages):
-        found.setdefault(id(message), (message, []))[1].append(rank)
-    return list(found.values())
 
 
 def _cells(boxes: Collection[Box]) -> dict[Box, list[Box]]:

@@ -16,6 +16,7 @@ from zshard.engine.progress import check_progress
 from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, warn
 from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
+from zshard.handlers.problems import cut_short
 from zshard.loading.load import Keywords, load_among
 from zshard.loading.peers import Peers
 from zshard.runs.damage import Damage
@@ -72,8 +73,7 @@ class _Search:
 
     def _in_words(self) -> str:
         lines = [f"step {n}: {self._reasons[n]}" for n in sorted(self._reasons, reverse=True)]
-        rest = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
-        return "".join(f"\n  {line}" for line in lines[:_SHOWN] + rest)
+        return "".join(f"\n  {line}" for line in cut_short(lines, _SHOWN))
 
     def _none_is_sound(self) -> CorruptCheckpointError:
         which = "" if self._highest is None else f" up to {self._highest}"

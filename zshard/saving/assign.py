@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zshard.coordination.coordinator import with_senders
 from zshard.engine.scratch import NDArray
 from zshard.errors import MismatchError, ShardingError, listing
 from zshard.geometry.box import Box, Shape, unflatten
@@ -112,7 +113,7 @@ class ArrayPlanner:
     def differing(self, replies: Sequence[Fingerprints]) -> frozenset[str]:
         """The whole tensors whose values differ between ranks. Shards that differ are an error."""
         found = set()
-        distinct = {id(reply): reply.tensors for reply in replies}.values()
+        distinct = [reply.tensors for reply, _ in with_senders(replies)]
         for node_id, *fingerprints in zip(self.to_compare.node_ids, *distinct, strict=True):
             boxes = {box for fingerprint in fingerprints for box in fingerprint}
             if len({box.offset for box in boxes}) == len(boxes):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
+from dask.base import optimize
+
 from zshard.engine.buffers import HostBuffer
 from zshard.engine.dask_source import checked_block, is_on_cluster, on_grid
 from zshard.engine.scheduler import Advance, Work, run
@@ -26,8 +28,6 @@ def write_dask_arrays(
     advance: Advance,
     client: Client | None,
 ) -> list[list[Packed]]:
-    from dask.base import optimize
-
     gridded = [on_grid(array, entry.spec.grid) for entry, array in arrays]
     if client is None and is_on_cluster(gridded):
         raise UnsupportedValueError("a Dask array was persisted on a cluster; pass client=")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from zshard.coordination.coordinator import with_senders
 from zshard.geometry.box import Box, Shape
 from zshard.geometry.grid import Grid
 from zshard.geometry.layout import Layout
@@ -83,10 +84,7 @@ _mesh_of = lru_cache(maxsize=64)(Mesh)
 
 class _Merger:
     def __init__(self, plans: Sequence[LocalPlan]) -> None:
-        senders: dict[int, list[int]] = defaultdict(list)
-        for rank, plan in enumerate(plans):
-            senders[id(plan)].append(rank)  # `gather` gives equal messages as one object
-        groups = list(senders.values())
+        groups = [ranks for _, ranks in with_senders(plans)]
         self._meshes: dict[str, Mesh] = {}
         groups_with: dict[tuple[str, str], list[int]] = defaultdict(list)
         for group, ranks in enumerate(groups):

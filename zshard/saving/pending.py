@@ -18,7 +18,7 @@ from zshard.formats.native.output import Options
 from zshard.saving.capture import capture
 from zshard.saving.handoff import Latch
 from zshard.saving.protocol import Captured
-from zshard.saving.ranks import Ranks
+from zshard.saving.ranks import Participants
 from zshard.saving.report import SaveReport
 from zshard.saving.request import BaseChoice, SaveRequest
 from zshard.spec.builder import encode_attrs, encode_metrics
@@ -43,7 +43,7 @@ class SaveFuture(Future[SaveReport]):
 
 
 class PendingSave:
-    def __init__(self, ranks: Ranks, background: bool) -> None:
+    def __init__(self, ranks: Participants, background: bool) -> None:
         self.ranks, self.background, self.called = ranks, background, time.perf_counter()
         self.thread, self.caller = threading.get_ident(), Caller.here()
         # A background save outlives whatever work its caller is part of.

@@ -24,7 +24,7 @@ from zshard.errors import UnsupportedValueError
 from zshard.saving.handoff import start_thread
 from zshard.saving.pending import PendingSave
 from zshard.saving.protocol import Save
-from zshard.saving.ranks import Ranks
+from zshard.saving.ranks import Participants
 from zshard.saving.report import SaveReport
 from zshard.saving.request import SaveRequest
 from zshard.saving.scrubbing import Scrubbing
@@ -83,7 +83,8 @@ class Saver:
     def _call(self, request: SaveRequest, background: bool) -> PendingSave:
         _refuse_to_wait_for_itself()
         given = request.keywords
-        save = PendingSave(Ranks.of(given.group, given.collective, given.timeout), background)
+        ranks = Participants.of(given.group, given.collective, given.timeout)
+        save = PendingSave(ranks, background)
         try:
             save.prepare(request, partial(self._wait_for_ranks, save))
             self._submit(save)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from zshard.errors import MismatchError, UnsupportedValueError, listing, nearest
 from zshard.tree import editing, trees
+from zshard.tree.editing import DROPPED
 from zshard.tree.patterns import Patterns
 from zshard.tree.renaming import Rename, Renaming
 from zshard.tree.trees import Group, Indivisible, Path, Tree
@@ -26,8 +27,6 @@ Select = str | Iterable[str] | Callable[[str], object] | Excluding | None
 
 # The patterns that have matched nothing. None stands for a select= function.
 Unmatched = list[str | None]
-
-_DROPPED = object()
 
 
 class _ByPatterns:
@@ -134,9 +133,9 @@ class Selection:
 
     def prune(self, tree: Tree) -> Tree:
         pruned = tree if self._chooser is None else _prune(self._chooser, tree, (), False)
-        pruned = Group() if pruned is _DROPPED else pruned
+        pruned = Group() if pruned is DROPPED else pruned
         if self._excluded is not None:
-            dropped = dict.fromkeys(_matches(self._excluded, tree, ()), editing.DROPPED)
+            dropped = dict.fromkeys(_matches(self._excluded, tree, ()), DROPPED)
             pruned = editing.edited(pruned, dropped, may_shorten=False)
             self._has_kept_any |= bool(pruned)
         return pruned
@@ -197,9 +196,9 @@ def _prune(chooser: _ByPatterns | _ByFunction, node: Tree, path: Path, chosen: b
         chosen = True
     # All of a chosen group is kept. It is walked only to see whether other patterns match in it.
     if not members or (chosen and not chooser.unmatched):
-        return node if chosen else _DROPPED
+        return node if chosen else DROPPED
     pruned = [(key, _prune(chooser, m, trees.descend(path, key), chosen)) for key, m in members]
     if all(after is before for (_, after), (_, before) in zip(pruned, members, strict=True)):
         return node
-    kept = Group((trees.plain_key(key), m) for key, m in pruned if m is not _DROPPED)
-    return kept or _DROPPED
+    kept = Group((trees.plain_key(key), m) for key, m in pruned if m is not DROPPED)
+    return kept or DROPPED

@@ -43,8 +43,8 @@ class TupleIndex(Index):
 
 DICTS = frozenset({dict, Group, OrderedDict, Counter, defaultdict})
 SEQUENCES = frozenset({list, tuple, deque})
-_CONTAINERS = DICTS | SEQUENCES
-_SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+CONTAINERS = DICTS | SEQUENCES
+SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
 def children(node: Tree) -> Iterable[tuple[Hashable, Tree]] | None:
@@ -52,7 +52,7 @@ def children(node: Tree) -> Iterable[tuple[Hashable, Tree]] | None:
     if type(node) in DICTS:
         items: Iterable[tuple[Hashable, Tree]] = node.items()
         return items
-    if type(node) in SEQUENCES and not _SCALARS.issuperset(map(type, node)):
+    if type(node) in SEQUENCES and not SCALARS.issuperset(map(type, node)):
         key = TupleIndex if type(node) is tuple else Index
         return [(key(index), member) for index, member in enumerate(node)]
     return None
@@ -66,7 +66,7 @@ def is_subclass(node: Tree) -> bool:
 def is_flat_dict(node: Tree) -> TypeGuard[dict[object, object]]:
     """Whether it is a dict of only scalars and tuples of scalars, like an optimizer's settings."""
     return type(node) is dict and all(
-        type(member) in _SCALARS or (type(member) is tuple and children(member) is None)
+        type(member) in SCALARS or (type(member) is tuple and children(member) is None)
         for member in node.values()
     )
 
@@ -109,7 +109,7 @@ def leaves(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
         return
     require_room_below(path)
     for key, member in members:
-        if type(member) in _CONTAINERS:
+        if type(member) in CONTAINERS:
             yield from leaves(member, (*path, key))
         else:
             yield (*path, key), member
@@ -136,7 +136,7 @@ def map_leaves(
         if members:
             require_room_below(path)
         items = [
-            (key, mapped(m, (*path, key)) if type(m) in _CONTAINERS else function((*path, key), m))
+            (key, mapped(m, (*path, key)) if type(m) in CONTAINERS else function((*path, key), m))
             for key, m in members
         ]
         return rebuild({} if type(node) is Group and not keep_groups else node, items)

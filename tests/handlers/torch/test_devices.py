@@ -49,7 +49,7 @@ def random(*shape, dtype="float32"):
 
 def take(state):
     """Where a snapshot puts each tensor."""
-    tree = {name: tensors.hold(name, tensor) for name, tensor in state.items()}
+    tree = {name: tensors.describe(name, tensor) for name, tensor in state.items()}
     saver._snapshot.take(tree)
     return {
         name: in_host_memory(shards.pieces[0].buffer, Box.whole(shards.shape))
@@ -126,7 +126,7 @@ def test_a_device_that_is_not_there(path, device):
 
 def test_a_checksum_sees_every_byte_and_its_place_but_not_the_device(gpu):
     def checksum(tensor):
-        return fingerprint(tensors.hold("w", tensor))
+        return fingerprint(tensors.describe("w", tensor))
 
     data = random(WINDOW + 1, dtype="uint8")
     changed = [data.clone() for _ in range(4)]
@@ -253,7 +253,7 @@ def test_a_snapshot_that_fails_leaves_no_copy_in_flight(path, fake):
 
 
 def test_saves_and_loads_use_the_pinned_memory_itself(fake):
-    (piece,) = tensors.hold("w", fake.put(random(4, 6))).pieces
+    (piece,) = tensors.describe("w", fake.put(random(4, 6))).pieces
     box, filled = Box((1, 0), (2, 6)), []
     fetched = piece.buffer.fetch(box)
     for _ in range(3 * SLOTS):
@@ -273,7 +273,9 @@ def test_no_thread_opens_a_context_on_another_device(path, fake):
 
 
 def test_mps_gets_one_copy_at_a_time(fake):
-    (piece,) = tensors.hold("w", w := fake.put(torch.zeros(40, dtype=torch.uint8), "mps:0")).pieces
+    (piece,) = tensors.describe(
+        "w", w := fake.put(torch.zeros(40, dtype=torch.uint8), "mps:0")
+    ).pieces
 
     def round_trip(at):
         piece.buffer.fill(box := Box((at,), (1,)), lambda out: out.fill(at))

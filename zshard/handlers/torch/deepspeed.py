@@ -19,6 +19,7 @@ import torch
 from zshard.errors import UnsupportedValueError
 from zshard.handlers.context import LoadContext
 from zshard.handlers.deepspeed_handler import WRAPPER, refusal
+from zshard.handlers.optional import imported_class
 from zshard.handlers.table import TypeName
 from zshard.handlers.torch import compat
 from zshard.tree.trees import Path, name_of
@@ -35,7 +36,7 @@ def is_imported() -> bool:
 
 
 def _instances(kind: TypeName) -> list[Any]:
-    found = getattr(sys.modules.get(kind.module), kind.name, None)
+    found = imported_class(*kind)
     classes: list[type] = [] if found is None else [found]
     for base in classes:  # the list grows as it is walked
         classes += base.__subclasses__()
@@ -126,7 +127,7 @@ class MasterWeights:
 
 def refuse_targets(context: LoadContext, targets: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Refuse to load into these tensors if DeepSpeed would undo it."""
-    context.index.adapter(_master_weights, None).refuse_targets(targets)
+    context.index.once(MasterWeights).refuse_targets(targets)
 
 
 def refuse_module(
@@ -136,7 +137,3 @@ def refuse_module(
     if is_imported():
         named = ((name_of((*path, name)), tensor) for name, tensor in tensors)
         refuse_targets(context, (each for each in named if context.selection.covers(each[0])))
-
-
-def _master_weights(_: None) -> MasterWeights:
-    return MasterWeights()

@@ -24,7 +24,7 @@ from zshard.handlers.reads import Reads
 from zshard.handlers.torch import allocation, compat
 from zshard.handlers.torch.protection import Protection, written_by
 from zshard.handlers.torch.storages import local_of, storage_of, view_key
-from zshard.handlers.torch.tensors import dtype_of, hold, is_dtensor
+from zshard.handlers.torch.tensors import describe, dtype_of, is_dtensor
 
 # Values up to this size are read together at the start, and not one by one as they are used.
 _SMALL_BYTES = 1 << 16
@@ -251,6 +251,6 @@ class DeferredReads(TorchFunctionMode):
         if not is_dtensor(target) or is_dtensor(source):
             return False
         whole, local = source.expand(target.shape), local_of(target).detach()
-        for piece in hold(name, target).pieces:
+        for piece in describe(name, target).pieces:
             local[Box(piece.start, piece.box.size).slices].copy_(whole[piece.box.slices])
         return True

@@ -14,10 +14,10 @@ from zshard.engine.casting import can_cast
 from zshard.errors import MismatchError
 from zshard.handlers.context import LoadContext
 from zshard.handlers.finish import Finish
-from zshard.handlers.stored import ABSENT, Dict, lookup
+from zshard.handlers.stored import ABSENT, Dict, lookup, stored_at
 from zshard.handlers.torch import allocation, compat, fsdp1, lazy_layers, offloading
 from zshard.handlers.torch.lazy_layers import is_lazy
-from zshard.handlers.torch.modules import ModuleAdapter, State
+from zshard.handlers.torch.modules import ModuleAdapter, State, split_name
 from zshard.handlers.torch.tensors import dtype_of, is_composite, is_distributed
 from zshard.tree import structs, trees
 from zshard.tree.trees import Path, name_of
@@ -88,7 +88,7 @@ class ModuleTargets:
         for name, target in self.entries.items():
             is_usual = isinstance(target, nn.Parameter) and (is_lazy(target) or target.ndim)
             if not is_usual and _needs_conversion(stored.get(name), target):
-                found.append(name[: name.rfind(".") + 1])
+                found.append(split_name(name)[0])
         return tuple(dict.fromkeys(found))
 
     def _lacks_counter(self, prefix: str) -> bool:
@@ -125,12 +125,6 @@ class ModuleTargets:
         for renew in renewals:
             self.context.index.undo.callback(renew)
         return renewals
-
-
-def stored_at(stored: object, path: Path) -> object:
-    for key in path:
-        stored = lookup(stored, key)
-    return stored
 
 
 def _has_half_of_extra_state(module: nn.Module) -> bool:

@@ -12,10 +12,10 @@ from zshard.handlers import table
 from zshard.handlers.base import MergeableHandler
 from zshard.handlers.context import LoadContext, SaveContext, StateIndex
 from zshard.handlers.markers import PerRank, parts_of
-from zshard.handlers.stored import Dict, unclaimed
+from zshard.handlers.stored import Dict, stored_at, unclaimed
 from zshard.handlers.torch import compat, deepspeed, lazy_layers, offloading, stages, versions
 from zshard.handlers.torch.custom_loading import CustomLoad
-from zshard.handlers.torch.module_binding import ModuleTargets, bind_in_place, stored_at
+from zshard.handlers.torch.module_binding import ModuleTargets, bind_in_place
 from zshard.handlers.torch.modules import ModuleAdapter
 from zshard.handlers.torch.pretrained import pretrained_load
 from zshard.tree.trees import Group, Path, name_of
@@ -29,14 +29,14 @@ class ModuleHandler(MergeableHandler[nn.Module]):
         for adapter, only_trainable in _adapters(context.index, parts):
             wait_before_collectives([adapter], context)
             context.trust_copies(adapter.replicated(context.world_size))
-            state, aside = adapter.state(), offloading.offloaded(adapter)
+            state, offloaded = adapter.state(), offloading.offloaded(adapter)
             frozen = adapter.frozen(state.entries) if only_trainable else ()
             metadata |= versions.to_save(adapter, state.metadata)
             for name, value in state.entries.items():
                 if name in frozen:
                     continue
-                if name in aside and isinstance(value, torch.Tensor):
-                    value = aside[name].value().to(value.dtype)
+                if name in offloaded and isinstance(value, torch.Tensor):
+                    value = offloaded[name].value().to(value.dtype)
                 first = entries.setdefault(name, value)
                 if first is not value and not context.are_same(first, value, (*path, name)):
                     raise MismatchError(

@@ -37,19 +37,17 @@ class ModuleAdapter:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self._wrappers: list[nn.Module] = []
-        self._wrapped: list[tuple[str, nn.Module]] = []  # each wrapper, with its prefix
+        self._wrappers: list[tuple[str, nn.Module]] = []  # each wrapper, with its prefix
         self.submodules = dict(self._walk(module, ""))
         for member in self.submodules.values():
             # After a forward with no backward, FSDP2's root shows gathered parameters.
             if is_a(member, "torch.distributed.fsdp", "FSDPModule"):
                 member.reshard()  # type: ignore[operator]
-        self.flat = fsdp1.flat_parameters(self._wrappers, self.submodules)
+        self.flat = fsdp1.flat_parameters([each for _, each in self._wrappers], self.submodules)
 
     def _walk(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         while child := compat.wrapped_child(module):
-            self._wrappers.append(module)
-            self._wrapped.append((prefix, module))
+            self._wrappers.append((prefix, module))
             module = getattr(module, child)
         yield prefix, module
         for name, member in compat.children(module).items():
@@ -89,7 +87,7 @@ class ModuleAdapter:
 
     def with_wrappers(self) -> list[tuple[str, nn.Module]]:
         """Every module whose loading code may run, with its prefix."""
-        wrappers = [pair for pair in self._wrapped if compat.without_fabric(pair[1]) is pair[1]]
+        wrappers = [pair for pair in self._wrappers if compat.without_fabric(pair[1]) is pair[1]]
         return [*wrappers, *self.submodules.items()]
 
     def state(self) -> State:
@@ -154,12 +152,18 @@ class ModuleAdapter:
         """The ids of parameters that DDP keeps equal on every rank."""
         return {
             id(parameter)
-            for wrapper in self._wrappers
+            for _, wrapper in self._wrappers
             if isinstance(wrapper, nn.parallel.DistributedDataParallel)
             and wrapper.process_group.size() >= world_size
             for name, parameter in wrapper.module.named_parameters()
             if name not in wrapper.parameters_to_ignore
         }
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A tensor's name as its module's prefix, and its attribute in that module."""
+    at = name.rfind(".") + 1
+    return name[:at], name[at:]
 
 
 def _one_shard(shape: Shape, offset: Shape, local: torch.Tensor) -> Sharded:

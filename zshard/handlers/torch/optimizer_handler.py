@@ -22,7 +22,7 @@ from zshard.handlers.torch import optimizers, tensors
 from zshard.handlers.torch.module_handler import modules_by_name, wait_before_collectives
 from zshard.handlers.torch.optimizer_adapter import OptimizerAdapter, StateDict, load_state_dict
 from zshard.handlers.torch.optimizer_groups import load_settings
-from zshard.handlers.torch.optimizer_layouts import Unmatched, by_parameter, find
+from zshard.handlers.torch.optimizer_layouts import NotByParameter, by_parameter, find
 from zshard.handlers.torch.optimizer_states import StateBinding
 from zshard.handlers.torch.optimizers import Member
 from zshard.tree.trees import Path, name_of
@@ -81,7 +81,7 @@ class OptimizerHandler(MergeableHandler[Optimizer]):
 
         adapts = len(adapters) == 1 and adapters[0].adapts
         found = by_parameter(stored, members, adapts, section)
-        if isinstance(found, Unmatched):
+        if isinstance(found, NotByParameter):
             if adapts and all(map(_is_unsharded, members)):
                 with inside_object(context):
                     whole = cast(StateDict, context.fresh(stored, path))

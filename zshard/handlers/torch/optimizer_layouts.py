@@ -23,7 +23,7 @@ class StoredOptimizer(NamedTuple):
     param_names: dict[int, object]  # stored names that replace a group's own, by its index here
 
 
-class Unmatched(NamedTuple):
+class NotByParameter(NamedTuple):
     """Why a stored state dict cannot be taken parameter by parameter."""
 
     reason: str
@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
 
 def by_parameter(
     stored: Dict, members: list[Member], adapts: bool, section: Callable[[str], object]
-) -> StoredOptimizer | Unmatched:
+) -> StoredOptimizer | NotByParameter:
     """A stored optimizer by parameter name, whichever layout it has.
 
     `section` gives this rank's value for a stored key. `adapts` says that the optimizer has its own
@@ -48,7 +48,7 @@ def by_parameter(
     if not any(key in stored for key in (*SECTIONS, EMPTY_GROUPS, "extra")):
         is_flat = any(str(key).partition(".")[0] in SECTIONS for key in stored)
         if adapts and stored and not is_flat:
-            return Unmatched("has neither 'state' nor 'param_groups'")
+            return NotByParameter("has neither 'state' nor 'param_groups'")
         return _from_flattened(stored, members)
     states, groups = section("state"), section("param_groups")
     if is_dict(groups) and groups and all(type(key) is int for key in groups):  # pruned by select=
@@ -56,7 +56,7 @@ def by_parameter(
     if is_sequence(groups):
         return _from_list(stored, states, list(groups), members, adapts)
     if groups is ABSENT and is_dict(states) and _are_numbers(states, members):
-        return Unmatched(_NO_MEMBERS)
+        return NotByParameter(_NO_MEMBERS)
     empty = section(EMPTY_GROUPS)
     by_index = {int(str(key)): each for key, each in empty.items()} if is_dict(empty) else {}
     return StoredOptimizer(states, groups, by_index, section("extra"), {})
@@ -96,14 +96,14 @@ def _from_flattened(stored: Dict, members: list[Member]) -> StoredOptimizer:
 
 def _from_list(
     stored: Dict, states: object, groups: list[object], members: list[Member], adapts: bool
-) -> StoredOptimizer | Unmatched:
+) -> StoredOptimizer | NotByParameter:
     """A list of groups, whose "params" are names in DCP's layout and numbers in torch's own."""
     entries: list[_Entry] = []
     settings: list[Dict] = []
     for index, group in enumerate(groups):
         keys, names = lookup(group, "params"), lookup(group, "param_names")
         if not is_dict(group) or not is_sequence(keys):
-            return Unmatched(_NO_MEMBERS)
+            return NotByParameter(_NO_MEMBERS)
         if not is_sequence(names) or len(names) != len(keys):
             names = [None] * len(keys)
         pairs = zip(keys, names, strict=True)
@@ -113,7 +113,7 @@ def _from_list(
         matched = _by_key(entries, members, adapts)
     else:
         matched = _by_number(entries, members, adapts)
-    if isinstance(matched, Unmatched):
+    if isinstance(matched, NotByParameter):
         return matched
     pairs_by_name = {
         member.parameter.names[0]: entry
@@ -154,31 +154,31 @@ def _extra(stored: Dict, states: object, entries: list[_Entry], adapts: bool) ->
 
 def _by_key(
     entries: list[_Entry], members: list[Member], adapts: bool
-) -> list[_Entry | None] | Unmatched:
+) -> list[_Entry | None] | NotByParameter:
     keyed: Dict = {entry.key: entry for entry in entries}
     found = [find(keyed, member) for member in members]
     if adapts and members and all(entry is ABSENT for entry in found):
-        return Unmatched("has keys that are not the names of these parameters")
+        return NotByParameter("has keys that are not the names of these parameters")
     return [entry if isinstance(entry, _Entry) else None for entry in found]
 
 
 def _by_number(
     entries: list[_Entry], members: list[Member], adapts: bool
-) -> list[_Entry | None] | Unmatched:
+) -> list[_Entry | None] | NotByParameter:
     """Each member's entry. They pair by position, unless param_names contradict that."""
     places = _places_by_name(entries, members)
     if _sizes(entries) == _sizes(members):
         if all(not found or index in found for index, found in enumerate(places)):
             return list(entries)
     elif not any(places):
-        return Unmatched(
+        return NotByParameter(
             f"numbers its parameters, in groups of {_sizes(entries)}, but the groups here have "
             f"{_sizes(members)}; make the optimizer as it was saved, or leave it out with select="
         )
     claims = Counter(place for found in places for place in found)
     is_ambiguous = any(len(found) > 1 for found in places) or max(claims.values()) > 1
     if is_ambiguous or (adapts and not all(places)):
-        return Unmatched(
+        return NotByParameter(
             "has param_names that repeat or differ from those here, in another order; make the "
             "optimizer as it was saved, or leave it out with select="
         )

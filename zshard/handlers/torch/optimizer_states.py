@@ -17,7 +17,7 @@ from zshard.geometry.box import Shape
 from zshard.handlers import retyping, table
 from zshard.handlers.context import LoadContext
 from zshard.handlers.finish import Constant, Finish
-from zshard.handlers.stored import ABSENT, is_dict, lookup
+from zshard.handlers.stored import ABSENT, is_dict, lookup, stored_at
 from zshard.handlers.torch import (
     allocation,
     compat,
@@ -25,7 +25,6 @@ from zshard.handlers.torch import (
     subclass_storage,
     tensors,
 )
-from zshard.handlers.torch.module_binding import stored_at
 from zshard.handlers.torch.optimizer_adapter import ParamGroup
 from zshard.handlers.torch.optimizer_dtypes import step_is_on_device
 from zshard.handlers.torch.optimizer_resizing import following

@@ -13,15 +13,13 @@ from zshard.engine.array import Array
 from zshard.engine.compare import are_equal
 from zshard.errors import listing, warn
 from zshard.handlers.context import LoadContext
-from zshard.handlers.stored import Dict, is_dict
-from zshard.handlers.torch.module_binding import stored_at
-from zshard.handlers.torch.modules import ModuleAdapter
+from zshard.handlers.stored import Dict, is_dict, stored_at
+from zshard.handlers.torch.modules import ModuleAdapter, split_name
 from zshard.handlers.torch.pretrained_init import (
     initial_values,
     is_initialised_by_transformers,
     is_pretrained,
     like,
-    split_name,
 )
 from zshard.handlers.torch.tensors import is_distributed
 from zshard.tree import trees

@@ -11,7 +11,7 @@ from torch import nn
 
 from zshard.handlers.optional import is_a
 from zshard.handlers.torch import compat
-from zshard.handlers.torch.modules import ModuleAdapter
+from zshard.handlers.torch.modules import ModuleAdapter, split_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -22,12 +22,6 @@ def is_pretrained(module: nn.Module) -> bool:
     return is_a(module, "transformers.modeling_utils", "PreTrainedModel") and hasattr(
         module, "all_tied_weights_keys"
     )
-
-
-def split_name(name: str) -> tuple[str, str]:
-    """Its module's prefix, and its field in that module."""
-    at = name.rfind(".") + 1
-    return name[:at], name[at:]
 
 
 def like(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:

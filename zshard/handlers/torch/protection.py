@@ -12,6 +12,7 @@ from torch import nn
 from zshard.handlers.torch import compat
 from zshard.handlers.torch.lazy_layers import is_lazy
 from zshard.handlers.torch.module_binding import ModuleTargets
+from zshard.handlers.torch.modules import split_name
 from zshard.handlers.torch.storages import local_of, storage_of, view_key
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
@@ -77,8 +78,8 @@ class Protection:
         for kept in self._kept:
             if kept.backup is not None:
                 local_of(kept.data).copy_(kept.backup)
-            prefix, dot, attribute = kept.name.rpartition(".")
-            if (owner := self._targets.adapter.submodules.get(prefix + dot)) is not None:
+            prefix, attribute = split_name(kept.name)
+            if (owner := self._targets.adapter.submodules.get(prefix)) is not None:
                 now = dict(compat.direct_tensors(owner)).get(attribute)
                 if now is not None and now is not kept.tensor:
                     setattr(owner, attribute, kept.tensor)
@@ -105,11 +106,11 @@ def _to_keep(
     def entries_of(name: str) -> set[str]:
         if name in shown:
             return {name}
-        storage, prefix = storage_of(own[name]), name[: name.rfind(".") + 1]
+        storage, (prefix, attribute) = storage_of(own[name]), split_name(name)
         if views := {entry for entry, other in renamed.items() if other == storage}:
             return views
         owner = targets.adapter.submodules[prefix]
-        if not compat.is_in_state_dict(owner, name.removeprefix(prefix)):
+        if not compat.is_in_state_dict(owner, attribute):
             return set()
         return {n for n, other in renamed.items() if other not in storages and n.startswith(prefix)}
 

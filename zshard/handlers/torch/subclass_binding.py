@@ -78,8 +78,7 @@ def bind_part(
                 continue
         try:
             pieces, cut = _pieces(name, inner, Sample(part.box, tuple(inner.shape)), shards)
-            order = context.index.adapter(OrderCheck, context.index)
-            order.require(part.tensor, own.encode(), name, sorted(cut))
+            context.index.once(OrderCheck).require(part.tensor, own.encode(), name, sorted(cut))
         except CannotReshard as error:
             is_moved = any(shard.box != part.box for shard in shards)
             advice = "Load it on the sharding that it was saved with" if is_moved else ""

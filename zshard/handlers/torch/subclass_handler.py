@@ -34,7 +34,7 @@ class SubclassHandler(Handler[torch.Tensor]):
         context.found += 1
         name, learned, filled = name_of(path), self.is_learned(target), target
         if target.is_meta:  # fill a copy, so that the target stays on meta if the load is refused
-            copies = context.index.adapter(_copies_off_meta, context.index)
+            copies = context.index.once(_copies_off_meta)
             if id(target) not in copies:
                 device = allocation.home_device(target, context.reads.device)
                 copies[id(target)] = allocation.unfilled(name, target, device)
@@ -78,7 +78,7 @@ class InnerShardHandler(TensorHandler[InnerShard]):
         return shards
 
 
-def _copies_off_meta(_: object) -> dict[int, torch.Tensor]:
+def _copies_off_meta() -> dict[int, torch.Tensor]:
     """One load's new tensors, by the id of the meta tensor that each will become."""
     return {}
 

@@ -20,7 +20,7 @@ _FEW = 256  # with more parts than this, one random trial is enough to show a sh
 class OrderCheck:
     """One load's trials. Each kind and shape of shard is tried once."""
 
-    def __init__(self, _: object) -> None:
+    def __init__(self) -> None:
         self._passed: set[tuple[str, str, int]] = set()
 
     def require(self, tensor: torch.Tensor, kind: str, name: str, dims: list[int]) -> None:

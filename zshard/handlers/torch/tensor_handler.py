@@ -10,7 +10,7 @@ from zshard.handlers.context import LoadContext
 from zshard.handlers.finish import Constant, Finish, restoring
 from zshard.handlers.shards import LocalShards
 from zshard.handlers.torch import allocation, deepspeed
-from zshard.handlers.torch.tensors import finish_writing, hold, is_composite, is_distributed
+from zshard.handlers.torch.tensors import describe, finish_writing, is_composite, is_distributed
 from zshard.spec.dtypes import DType, quantization
 from zshard.tree.trees import Path, name_of
 
@@ -22,7 +22,7 @@ class TorchTensorHandler(TensorHandler[torch.Tensor]):
         return not is_composite(value)
 
     def describe(self, name: str, tensor: torch.Tensor) -> LocalShards:
-        return hold(name, tensor)
+        return describe(name, tensor)
 
     def allocate(self, shape: Shape, dtype: DType, device: torch.device | None) -> torch.Tensor:
         return allocation.empty(shape, dtype, device)
@@ -62,10 +62,7 @@ def _same_quantized_type(first: DType, second: DType) -> bool:
     if first.family != "opaque":
         return False
     ours, theirs = quantization(first.name), quantization(second.name)
-    if ours is None or theirs is None:
-        return False
-    (our_type, _, _), (their_type, _, _) = ours, theirs
-    return our_type == their_type
+    return ours is not None and theirs is not None and ours[0] == theirs[0]
 
 
 table.register(TorchTensorHandler(), torch.Tensor)

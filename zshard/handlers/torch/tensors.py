@@ -43,9 +43,7 @@ def is_composite(value: object) -> bool:
     return wrappers.is_wrapper(wrappers.unwrapped(local))
 
 
-@cache
-def _named(dtype: torch.dtype) -> DType:
-    return dtypes.named(str(dtype).removeprefix("torch."))
+_named = cache(dtypes.option)
 
 
 def dtype_of(tensor: torch.Tensor) -> DType:
@@ -171,14 +169,16 @@ def local_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor]
 
 
-def hold(name: str, tensor: torch.Tensor) -> LocalShards:
+def describe(name: str, tensor: torch.Tensor) -> LocalShards:
     """Describe any tensor. One on the meta device has no pieces."""
     is_subclass = type(tensor) not in ORDINARY
     if is_subclass and is_dtensor(tensor):
-        return _hold_dtensor(name, tensor)
+        return _describe_dtensor(name, tensor)
     if is_subclass and is_sharded_tensor(tensor):
         shape = tuple(tensor.size())
-        shards = [(at, hold(name, local)) for at, local in local_shards(tensor, (0,) * len(shape))]
+        shards = [
+            (at, describe(name, local)) for at, local in local_shards(tensor, (0,) * len(shape))
+        ]
         return LocalShards.of_shards(name, shape, shards, id(tensor))
     plain = _plain(name, tensor)
     shape, dtype, meta = tuple(plain.shape), dtype_of(plain), plain.is_meta
@@ -193,7 +193,7 @@ def placer() -> Callable[[str, DTensor, Shape], Placed]:
     return placements.describe
 
 
-def _hold_dtensor(name: str, tensor: DTensor) -> LocalShards:
+def _describe_dtensor(name: str, tensor: DTensor) -> LocalShards:
     local = _plain(name, compat.local_tensor(tensor))
     local_shape, dtype, meta = tuple(local.shape), dtype_of(local), local.is_meta
     shape, on_mesh, shard = placer()(name, tensor, local_shape)
