@@ -243,8 +243,8 @@ class LazyArray(Shown, ArrayHandle):
     def imshow(self, *, ax: Axes | None = None) -> Axes:
         """Draw the values as an image, streamed. More dims than two are flattened into two.
 
-        A matrix too large for the axes is pooled: each cell shows the value furthest from zero in
-        its block, or black if that holds a NaN or an infinity.
+        A matrix too large for the axes is pooled: each cell shows the value in its block that is
+        furthest from the tensor's mean, or black if the block holds a NaN or an infinity.
         """
         return imshow(self.name, self._array, ax)
 

@@ -21,6 +21,7 @@ from zshard.tree.selection import Selection
 from zshard.tree.trees import Path, Tree
 
 _HOW_TO_DROP = "To leave out a tensor or a group, give zshard.open(path).assign({name: None})"
+_HOW_TO_CAST = ". To cast it, give ckpt.assign({name: ckpt[name].astype(dtype)})"
 
 
 def average(
@@ -126,11 +127,10 @@ def _require_plain(
 def _averaged(tree: Tree, terms: Sequence[_Term]) -> Tree:
     """The last term's tree, with a mean in place of each of its floats."""
     last = terms[-1]
-    for term in terms[:-1]:
-        _require_alike(term, last)
+    matched = [_matched(term, last) for term in terms]
     # A weight of zero times a NaN would be NaN, so such a term is not read.
-    counted = [term for term in terms if term.share]
-    shares = [term.share for term in counted]
+    counted = [arrays for arrays, term in zip(matched, terms, strict=True) if term.share]
+    shares = [term.share for term in terms if term.share]
     means: dict[tuple[Array, ...], Mean] = {}  # names that are tied in every term stay tied
     names = iter(last.arrays)
 
@@ -140,7 +140,7 @@ def _averaged(tree: Tree, terms: Sequence[_Term]) -> Tree:
             return RankValues([range(rank, rank + 1) for rank in leaf], read)
         if not isinstance(leaf, Array) or (name := next(names)) not in last.floats:
             return leaf
-        inputs = tuple(term.arrays[name] for term in counted)
+        inputs = tuple(arrays[name] for arrays in counted)
         return means.setdefault(inputs, Mean(name, inputs, shares))
 
     return trees.map_leaves(mean, tree, keep_groups=True)
@@ -150,24 +150,35 @@ def _averaged_for_rank(terms: Sequence[_Term], name: str, rank: int) -> Tree:
     """Each rank's own value is averaged with that of the same rank."""
     own = []
     for term in terms:
-        values = term.per_rank.get(name, {})
-        tree = {name: values.get(rank)}
+        tree = {name: term.per_rank[name].get(rank) if name in term.per_rank else None}
         own.append(_term(f"rank {rank} of {term.label}", term.share, tree))
     return _averaged(tree, own)[name]
 
 
-def _require_alike(term: _Term, last: _Term) -> None:
-    for one, other in ((last, term), (term, last)):
-        if missing := [n for n in one.arrays if n in one.floats and n not in other.arrays]:
-            raise MismatchError(
-                f"cannot average: {one.label} has {listing(missing, 3)}, and {other.label} does "
-                f"not. {_HOW_TO_DROP}"
-            )
+def _matched(term: _Term, last: _Term) -> dict[str, Array]:
+    """A term's floats, under the last term's names."""
+    _names_in_common(term, last)
+    common = _names_in_common(last, term)
+    found = {}
     for name, ours in last.arrays.items():
         if name in last.floats or name in term.floats:
-            theirs = term.arrays[name]
+            theirs = found[name] = term.arrays[name if name in term.arrays else common[ours]]
             if (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
+                can_cast = theirs.shape == ours.shape and theirs.dtype.family == ours.dtype.family
                 raise MismatchError(
                     f"cannot average {name!r}: it is {theirs.dtype.name} {theirs.shape} in "
                     f"{term.label}, but {ours.dtype.name} {ours.shape} in {last.label}"
+                    f"{_HOW_TO_CAST if can_cast else ''}"
                 )
+    return found
+
+
+def _names_in_common(one: _Term, other: _Term) -> dict[Array, str]:
+    """Every float must have one. A tied tensor needs no more, since safetensors keeps only one."""
+    common = {array: name for name, array in one.arrays.items() if name in other.arrays}
+    if missing := [n for n, array in one.arrays.items() if n in one.floats and array not in common]:
+        raise MismatchError(
+            f"cannot average: {one.label} has {listing(missing, 3)}, and {other.label} does not. "
+            f"{_HOW_TO_DROP}"
+        )
+    return common

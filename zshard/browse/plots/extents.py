@@ -20,10 +20,11 @@ _LEAST_SPREAD = 1e-9  # of a range, for its size; in less, bins and ticks would 
 
 
 class Extent(NamedTuple):
-    """Where nothing is finite, `low` is infinity and `high` is minus infinity."""
+    """The first three are of the finite values. With none, `low` is above `high`."""
 
     low: NDArray
     high: NDArray
+    total: NDArray
     nans: NDArray
     infinities: NDArray
 
@@ -31,7 +32,7 @@ class Extent(NamedTuple):
 def real(values: NDArray) -> NDArray:
     """What is drawn: floats, and of complex numbers, their magnitudes."""
     if values.dtype.kind == "c":
-        return np.hypot(values.real, values.imag, dtype=np.float64)
+        return np.asarray(np.hypot(values.real, values.imag, dtype=np.float64))
     return values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
 
 
@@ -50,20 +51,20 @@ def _extent(values: NDArray, axes: Axes) -> Summary:
         high = along(np.maximum, np.where(is_finite, values, -np.inf))
         nans = along(np.add, np.isnan(values), np.int64)
         infinities = along(np.add, np.isinf(values), np.int64)
-    return Extent(low.astype(np.float64), high.astype(np.float64), nans, infinities)
+        values = np.where(is_finite, values, 0)
+    total = along(np.add, values, np.float64)
+    return Extent(low.astype(np.float64), high.astype(np.float64), total, nans, infinities)
 
 
 def _merge(first: Summary, second: Summary) -> Summary:
-    functions = np.minimum, np.maximum, np.add, np.add
+    functions = np.minimum, np.maximum, np.add, np.add, np.add
     return tuple(function(a, b) for function, a, b in zip(functions, first, second, strict=True))
 
 
 def extent_of(array: Array, axes: Axes) -> Extent:
     """Along some axes of an array that has elements."""
-    return Extent(*(each.squeeze(axes) for each in summarise(array, _EXTENT, axes)))
-
-
-_EXTENT = Reduction(_extent, _merge)
+    summary = summarise(array, Reduction(_extent, _merge), axes)
+    return Extent(*(each.squeeze(axes) for each in summary))
 
 
 def drawable(name: str, array: Array) -> Array:
@@ -98,16 +99,15 @@ def scale_of(array: Array, extent: Extent) -> Scale:
     return Scale(low - margin, high + margin, unit, label)
 
 
-def title_of(name: str, array: Array, extent: Extent | None) -> str:
-    """The name, and a line about its values. An empty tensor has no extent."""
-    facts = [f"{array.dtype.name} {format_shape(array.shape)}"]
+def title_of(name: str, array: Array, extent: Extent | None, non_finite: str = "non-finite") -> str:
+    """The name, and what its values are. An empty tensor has no extent."""
+    title = f"{printable(name, 70)}\n{array.dtype.name} {format_shape(array.shape)}"
     if extent is None:
-        facts.append("no values")
-    else:
-        low, high = extent.low.min(), extent.high.max()
-        if low <= high:
-            facts.append(f"from {low:.4g} to {high:.4g}" if low < high else f"only {low:.4g}")
-        counts = {"NaN": int(extent.nans.sum()), "infinite": int(extent.infinities.sum())}
-        kinds = ", ".join(f"{number:,} {kind}" for kind, number in counts.items() if number)
-        facts.append(f"{sum(counts.values()):,} non-finite ({kinds})" if kinds else "all finite")
-    return f"{printable(name, 70)}\n{', '.join(facts)}"
+        return f"{title}, no values"
+    low, high = extent.low.min(), extent.high.max()
+    if low <= high:
+        title += f", from {low:.4g} to {high:.4g}" if low < high else f", only {low:.4g}"
+    nans, infinities = int(extent.nans.sum()), int(extent.infinities.sum())
+    if not nans + infinities:
+        return f"{title}, all finite"
+    return f"{title}\n{nans + infinities:,} {non_finite}: {nans:,} NaN, {infinities:,} infinite"

@@ -48,7 +48,7 @@ def hist(
     edges = np.linspace(scale.low, scale.high, bins + 1)
     ax.stairs(counts.item(), edges, fill=True)
     # On a logarithmic scale, one outlier shows beside a billion other values.
-    ax.set(xlabel=scale.label, ylabel="count", yscale="log", ylim=(0.5, 10 * counts.item().max()))
+    ax.set(xlabel=scale.label, ylabel="count", yscale="log", ylim=(0.5, 2 * counts.item().max()))
     return ax
 
 

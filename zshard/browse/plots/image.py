@@ -11,6 +11,7 @@ from zshard.browse.plots.axes import axes_or_new, set_title
 from zshard.browse.plots.extents import Extent, drawable, extent_of, scale_of, title_of
 from zshard.engine import views
 from zshard.engine.array import Array
+from zshard.engine.scratch import NDArray
 from zshard.geometry.box import Shape
 
 if TYPE_CHECKING:
@@ -37,18 +38,17 @@ def imshow(name: str, array: Array, ax: Axes | None) -> Axes:
     if low < 0 < high:  # zero is in the middle, so the colour says the sign
         low, high = min(low, -high), max(-low, high)
     is_flawed = extent.nans + extent.infinities > 0
-    cells = np.where(-extent.low > extent.high, extent.low, extent.high) / unit
 
     from matplotlib import colormaps
 
     image = ax.imshow(
-        np.ma.masked_array(cells, is_flawed),
+        np.ma.masked_array(_furthest_from_mean(extent, rows * columns) / unit, is_flawed),
         colormaps["coolwarm"].with_extremes(bad="black"),
         vmin=low,
         vmax=high,
         aspect="auto",
         interpolation="nearest",
-        extent=(-0.5, cells.shape[1] * wide - 0.5, cells.shape[0] * tall - 0.5, -0.5),
+        extent=(-0.5, is_flawed.shape[1] * wide - 0.5, is_flawed.shape[0] * tall - 0.5, -0.5),
     )
     if not is_flawed.all():
         ax.figure.colorbar(image, ax=ax, label=label)
@@ -61,10 +61,18 @@ def imshow(name: str, array: Array, ax: Axes | None) -> Axes:
     ax.set(xlabel=_dims(range(split, ndim)), ylabel=_dims(range(split)))
     if not split:
         ax.set_yticks([])
-    notes = [f"each cell is the value furthest from 0 in {tall:,} × {wide:,}"] * (tall * wide > 1)
-    notes += ["black is non-finite"] * bool(is_flawed.any())
-    set_title(ax, f"{title_of(name, array, extent)}\n{'; '.join(notes)}".rstrip())
+    title = title_of(name, array, extent, "non-finite, in black")
+    if tall * wide > 1:
+        title += f"\npooled: the value furthest from the mean in each {tall:,} × {wide:,} block"
+    set_title(ax, title)
     return ax
+
+
+def _furthest_from_mean(extent: Extent, size: int) -> NDArray:
+    """Not from zero, which would hide a dead weight among a norm layer's ones."""
+    with np.errstate(all="ignore"):
+        mean = extent.total.sum() / (size - extent.nans.sum() - extent.infinities.sum())
+        return np.where(mean - extent.low > extent.high - mean, extent.low, extent.high)
 
 
 def _row_dims(shape: Shape) -> int:

@@ -18,6 +18,7 @@ from zshard.spec import dtypes
 from zshard.spec.dtypes import DType
 
 _SUM = np.dtype(np.float64)
+_AT_ONCE = CACHED_ELEMENTS // 4  # rounding has several temporaries, which must all stay in cache
 
 
 class Mean(View):
@@ -55,7 +56,7 @@ class Mean(View):
         total = scratch_array("mean total", result.shape, _SUM)
         differs = scratch_array("mean differs", result.shape, np.dtype(bool))
         total[...], differs[...] = -0.0, False  # -0.0 is the zero that changes nothing when added
-        parts = [part.slices for part in Box.whole(result.shape).split(CACHED_ELEMENTS)]
+        parts = [part.slices for part in Box.whole(result.shape).split(_AT_ONCE)]
         for at, (array, weight) in enumerate(zip(self.inputs, self._weights, strict=True)):
             data = read(array, "mean term") if at else result
             with np.errstate(all="ignore"):
@@ -66,7 +67,8 @@ class Mean(View):
             for part in parts:
                 mean = _rounded(total[part] / math.fsum(self._weights), self._real)
                 # Where all agree, their bits stay. In float64, (x + x + x) / 3 is not always x.
-                result[part] = np.where(differs[part], mean, result[part])
+                # Choosing by xor has no branches, and is several times as fast as np.where.
+                result[part] ^= (result[part] ^ mean) * differs[part]
         out[...] = result.view(self.dtype.carrier).reshape(out.shape)
 
 
