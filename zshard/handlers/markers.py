@@ -47,10 +47,10 @@ class Trainable:
     def __init__(self, module: object) -> None:
         if not all(map(_is_module, module.parts if isinstance(module, Merged) else [module])):
             raise UnsupportedValueError(f"Trainable takes a module, not a {type(module).__name__}")
-        self.module: Any = module
+        self._module: Any = module
 
     def __repr__(self) -> str:
-        return f"Trainable({type(self.module).__name__})"
+        return f"Trainable({type(self._module).__name__})"
 
 
 class Merged:
@@ -83,7 +83,7 @@ class Part(NamedTuple):
 def parts_of(value: object, only_trainable: bool = False) -> list[Part]:
     """What is inside any nesting of `Merged` and `Trainable`. Any other value is its own part."""
     if isinstance(value, Trainable):
-        return parts_of(value.module, True)
+        return parts_of(value._module, True)
     if isinstance(value, Merged):
         return [part for each in value.parts for part in parts_of(each, only_trainable)]
     return [Part(value, only_trainable)]

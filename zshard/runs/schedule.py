@@ -113,9 +113,7 @@ class Schedule:
         return vars(self) | {"_alarm": None}
 
     def due(self, step: int) -> bool:
-        if not is_count(step):
-            raise UnsupportedValueError(f"a step is a whole number from 0, not {step!r}")
-        step = int(step)
+        step = checked_step(step)
         is_multiple = self._every is not None and step > 0 and step % self._every == 0
         if not self._has_alarm:
             if self._every is None:
@@ -138,6 +136,12 @@ class Schedule:
         """Restart the clock, since the manager was asked to save. `step` may still be invalid."""
         if self._alarm is not None and is_count(step):
             self._alarm.triggers.restart_the_clock()
+
+
+def checked_step(step: int) -> int:
+    if not is_count(step):
+        raise UnsupportedValueError(f"a step is a whole number from 0, not {step!r}")
+    return int(step)
 
 
 def _seconds(given: object) -> float:
