@@ -36,6 +36,7 @@ def checkpoint_overview(contents: Contents, folded: bool) -> Display:
     # Another format's remote folder may be huge, and a derived tensor may take any time to make.
     is_near = contents.store.is_folder or bool(contents.layout)
     may_read = is_near and not contents.is_derived
+    # Tensors come first, and keep their names where a plain value has the same one.
     leaves = arrays | (with_settings(values) if is_near else values) | arrays
     every_part = parts_of(leaves)
     parts = [part for part in every_part if part.arrays]
@@ -138,6 +139,8 @@ def _storage(contents: Contents, arrays: Collection[Array]) -> str:
 def _is_quick_to_list(contents: Contents, arrays: Collection[Array]) -> bool:
     if contents.store.is_folder:
         return next(islice(contents.store.files(), _MOST_FILES, None), None) is None
+    if not contents.store.is_writable:
+        return False  # a web server is asked for each file's size in turn
     # An object store's listing cannot be stopped half way, so the manifest must vouch for it.
     if contents.layout == "packed":
         return contents.world_size * (contents.store.streams + 1) <= _MOST_OBJECTS
