@@ -217,6 +217,12 @@ def test_a_clusters_job_outlives_its_client(source, place, tmp_path_factory, cli
     assert_as_if_undisturbed(job, source, place, tmp_path_factory)
 
 
+def test_many_small_chunks_share_a_bounded_number_of_packs(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(resharding, "_PACKS", 10)
+    JOBS["packed"](source, tmp_path / "out")
+    assert len(list(tmp_path.rglob("pack.*"))) == 10
+
+
 def cut_short(file):
     os.truncate(file, file.stat().st_size - 1)
 

@@ -11,7 +11,7 @@ from zshard.browse.checkpoint import Checkpoint, Source, contents_of
 from zshard.engine.array import Array
 from zshard.engine.planner import ArraySource
 from zshard.engine.progress import Progress, check_progress, reporting
-from zshard.engine.scheduler import check_client, run
+from zshard.engine.scheduler import ITEM_BYTES, check_client, run
 from zshard.engine.views import ShardedTree
 from zshard.errors import listing, warn
 from zshard.formats.casts import CastRules, Casts
@@ -127,7 +127,7 @@ def reshard(
     total = sum(chunk.nbytes for chunk in chunks)
     task_bytes = min(target.task_bytes, contents.store.task_bytes)
     if packs:
-        task_bytes = max(total // packs, _LEAST_PACK_BYTES)
+        task_bytes = max((total + ITEM_BYTES * len(chunks)) // packs + 1, _LEAST_PACK_BYTES)
     on_cluster = client is not None
     with resumable(
         target,
