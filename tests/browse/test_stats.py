@@ -125,6 +125,8 @@ def test_memory_stays_under_256_mib_on_many_cores(saved, monkeypatch):
     assert min(w.nbytes for w in tall.values()) > 256 << 20
     assert peak_memory_of(lambda: found.update(ckpt.assign(tall).stats())) < 256 << 20
     assert [record.std for record in found.values()] == pytest.approx([row.std()] * 2, rel=1e-12)
+    average = zshard.average([ckpt.assign(tall)] * 2)
+    assert peak_memory_of(lambda: average.stats("c16")) < 256 << 20
 
 
 @on_linux

@@ -16,6 +16,7 @@ from zshard.engine.executor import compiled
 from zshard.engine.planner import ArraySource
 from zshard.engine.scheduler import Advance, Work, batched, ignore, run
 from zshard.engine.scratch import CACHED_ELEMENTS, NDArray
+from zshard.engine.views.base import View
 from zshard.geometry.box import Box, Shape
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ _SUMMARY_BYTES = 32  # for each element of a result
 _WAITING_BYTES = 64 << 20  # the most that the summaries of windows take before they are merged
 # That is at most 256 windows at a time, which would leave most of a cluster idle.
 _MORE_ON_A_CLUSTER = 32
-_MOST_THREADS = 8  # each has buffers of its own
+# A thread's buffers take up to 35 MiB, or 50 for a view, and all must fit in 256.
+_MOST_THREADS, _MOST_THREADS_FOR_VIEWS = 6, 4
 
 Axes = tuple[int, ...]
 Summary = tuple[NDArray, ...]  # of some elements; each array has length 1 along the reduced axes
@@ -170,6 +172,8 @@ def _window_summaries(
     for windows in batched(_windows(arrays), lambda window: window.waiting_bytes, waiting):
         stores = {window.array.store for window in windows}
         threads = min(max(store.read_threads for store in stores), _MOST_THREADS)
+        if any(isinstance(window.array, View) for window in windows):
+            threads = min(threads, _MOST_THREADS_FOR_VIEWS)
         most = min(store.task_bytes for store in stores)
         work = [
             Work(partial(_summarise_windows, reduction, batch), sum(w.nbytes for w in batch))

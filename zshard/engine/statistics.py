@@ -104,9 +104,8 @@ def _summarise(values: NDArray, axes: Axes) -> Summary:
             scale = _SCALE if largest < 1 else 1 / _SCALE
     values = in_double(values if scale == 1 else values * scale)
     sums = *SUM.summarise(values, (0,)), *MOMENTS.summarise(values, (0,))
-    return tuple(
-        np.reshape(each, shape) for each in (least, greatest, zeros, nonfinite, scale, *sums)
-    )
+    found = least, greatest, zeros, nonfinite, scale, *sums
+    return tuple(np.asarray(each).reshape(shape) for each in found)
 
 
 def _from_counts(values: NDArray, counts: NDArray) -> Summary:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,7 +47,8 @@ def plot_by_layer(
         dots[role if role in common else ""].append((_value(records[name], statistic), rows[layer]))
 
     ax = axes_or_new(ax, 2.2 + 0.15 * min(len(layers), _MOST_TICKS))
-    size, legend = 5 if len(layers) <= _MOST_TICKS else 3, {}
+    size = 5 if len(layers) <= _MOST_TICKS else 3
+    legend: dict[str, Artist] = {}
     for role, colour in [("", _GREY), *zip(common, _COLOURS, strict=False)]:
         if dots[role]:
             (line,) = ax.plot(*zip(*dots[role], strict=True), "o", color=colour, ms=size, mew=0)
@@ -122,7 +123,7 @@ def _crosses(ax: Axes, x: ArrayLike, y: ArrayLike, along: str) -> Artist:
     return ax.plot(x, y, "x", color=_RED, mew=1.5, transform=frame, clip_on=False, zorder=5)[0]
 
 
-def _scale(ax: Axes, axis: str, values: ArrayLike) -> None:
+def _scale(ax: Axes, axis: Literal["x", "y"], values: ArrayLike) -> None:
     numbers = np.ravel(values)
     sizes = np.abs(numbers[np.abs(numbers) > 0])
     if not sizes.size or sizes.max() / _WIDE_RANGE < sizes.min():
