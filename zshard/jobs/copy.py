@@ -240,14 +240,8 @@ class _Copy:
         ) as attempt:
             earlier = self._earlier.target if self._earlier else None
             transfer = _Transfer(self._source, attempt.store, earlier, may_repeat=on_cluster)
-            try:
-                self._run(transfer.run, attempt.store, attempt.leftovers)
-                self._require_all(attempt.store)
-            except StorageError as error:  # they may be hidden, and be what has filled the disk
-                error.add_note(
-                    f"What has arrived stays in {attempt.store.where()}, to resume from."
-                )
-                raise
+            self._run(transfer.run, attempt.store, attempt.leftovers)
+            self._require_all(attempt.store)
 
     def _require_all(self, target: Store) -> None:
         arrived = {(status.key, status.size) for status in target.statuses()}

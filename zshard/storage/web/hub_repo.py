@@ -27,6 +27,7 @@ with needing_extra("hub", "reading from hf://"):
     import huggingface_hub
     from huggingface_hub import errors
     from huggingface_hub.hf_api import RepoFile
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 T = TypeVar("T")
 
@@ -151,7 +152,7 @@ class Repo:
             return download.found
 
     def _resolve(self, url: str) -> tuple[Address, int]:
-        headers = huggingface_hub.utils.build_hf_headers(token=self._token, library_name="zshard")
+        headers = build_hf_headers(token=self._token, library_name="zshard")
         # Without an Accept of our own, the hub describes a file that Xet holds, and gives no URL.
         file = huggingface_hub.get_hf_file_metadata(
             url, token=self._token, timeout=_TIMEOUT_SECONDS, headers={"Accept": "*/*"}
