@@ -20,6 +20,7 @@ from tests import faults
 from tests.formats.test_tokens import WRITERS, state_of
 from tests.ranks import context
 from tests.support import Place, assert_same, files_in, noise, on_linux
+from tests.web import Site
 from zshard.engine.planner import ArraySource
 from zshard.jobs import carried_files
 from zshard.jobs import reshard as resharding
@@ -357,6 +358,19 @@ def test_an_object_that_was_replaced_starts_afresh(tmp_path, s3):
     write(5.0)
     assert job()["a"][:].tolist() == [5] * 4
     assert not [key for key in (s3 / "out").files() if key.startswith("_zshard.")]
+
+
+@pytest.mark.parametrize("etags", [True, False])
+@pytest.mark.parametrize("kind", ["safetensors", "compressed npz", "DCP"])
+def test_a_web_source_resumes_only_if_a_change_would_show(tmp_path, kind, etags):
+    with Site(tmp_path / "site") as site:
+        site.sends_etags, url = etags, f"{site.url}/model"
+        FORMATS[kind](state_of(1.0), site.root / "model")
+        stop_at_the_end(zshard.reshard, url, tmp_path / "same")
+        assert made_by(zshard.reshard, url, tmp_path / "same") == (0 if etags else 32)
+        stop_at_the_end(zshard.reshard, url, tmp_path / "out")
+        FORMATS[kind](state_of(5.0), site.root / "model")
+        assert zshard.reshard(url, tmp_path / "out")["a"][:].tolist() == [5] * 4
 
 
 SWAPPED = {"w0": "w1", "w1": "w0"}
