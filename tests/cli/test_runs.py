@@ -11,6 +11,7 @@ import pytest
 
 import zshard
 from tests.support import ROOT, Place, assert_same, files_in, flip_bit, noise
+from tests.web import Site
 from zshard.browse import verify
 from zshard.formats.native.ownership import CHECKPOINT
 from zshard.storage.commit.workspace import Workspace
@@ -325,3 +326,15 @@ def test_prune_fails_if_a_step_stays_that_should_have_gone(command, run, monkeyp
 
     monkeypatch.setattr(Workspace, "take", take)
     assert command("prune run --keep-last 1 --json", 3)["kept"] == [10, 100]
+
+
+def test_commands_read_a_web_server_and_refuse_to_change_it(command, tmp_path):
+    with Site(tmp_path / "www") as site:
+        zshard.save_sharded("www/run/1", {"w": np.ones(2)})
+        step = f"{site.url}/run/1"
+        for line in ("inspect {}", "ls {}", "stats {}", "cp {} copy", "average {} copy -o mean"):
+            command(line.format(step))
+        assert command(f"diff {step} mean --json")["equal"]
+        assert "lists no folder" in command(f"du {step}", 2)
+        for line in ("rm {}", "prune {} --keep-last 1", "cp www/run {}", "average copy -o {}"):
+            assert "is read-only" in command(line.format(f"{site.url}/run"), 2)

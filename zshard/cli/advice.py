@@ -46,6 +46,7 @@ PHRASES = {
         '"sizes" is a list with the size of each part, such as [4096, 1024, 1024]'
     ),
     "storage_options={'skip_signature': True}": "storage_options='skip_signature=true'",
+    "pass credentials as storage_options={": "in Python, pass credentials as storage_options={",
     "storage_options for": "the storage options for",
 }
 

@@ -11,7 +11,7 @@ from zshard.errors import CheckpointExistsError, UnsupportedValueError
 from zshard.formats.contents import Contents
 from zshard.formats.roles import Roles
 from zshard.jobs.average import average as average_job
-from zshard.storage.locate import locate, second_options
+from zshard.storage.locate import locate_output, second_options
 from zshard.tree.selection import Selection
 from zshard.tree.trees import Tree
 
@@ -22,7 +22,7 @@ def average(args: Namespace) -> Outcome:
             f"{args.dst!r} may be one of the checkpoints to average; with --overwrite, put "
             "--output after them"
         )
-    target = locate(args.dst, second_options(args.dst_storage_options, args.storage_options))
+    target = locate_output(args.dst, second_options(args.dst_storage_options, args.storage_options))
     sources = [contents_of(path, args.storage_options) for path in args.path]
     if target.url in [source.store.url for source in sources]:
         raise CheckpointExistsError(

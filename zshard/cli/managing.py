@@ -27,13 +27,13 @@ from zshard.runs.folder import RunFolder
 from zshard.runs.policy import Policy
 from zshard.runs.prune import prune as prune_run
 from zshard.runs.soundness import has_lost_manifest
-from zshard.storage.locate import locate, second_options
+from zshard.storage.locate import locate, locate_output, second_options
 from zshard.storage.store import Store
 
 
 def cp(args: Namespace) -> Outcome:
     source = locate(args.path, args.storage_options)
-    target = locate(args.dst, second_options(args.dst_storage_options, args.storage_options))
+    target = locate_output(args.dst, second_options(args.dst_storage_options, args.storage_options))
     how = args.overwrite, args.client, args.progress
     if (run := run_at(source)) is None:
         if run_at(target):  # the shell's cp would put it inside
@@ -83,7 +83,7 @@ def rm(args: Namespace) -> Outcome:
     deleted, errors = [], []
     for path in args.path:
         try:
-            store = locate(path, args.storage_options)
+            store = locate_output(path, args.storage_options)
             if run_at(store):
                 raise UnsupportedValueError(
                     f"{store.where()} is a run's folder, and rm takes one checkpoint at a time; "
@@ -106,7 +106,7 @@ def prune(args: Namespace) -> Outcome:
         raise UnsupportedValueError(f"{flag} needs --keep-best, or the best step would not stay")
     mode = args.mode or Policy.mode
     policy = Policy(args.keep_last, args.keep_every, args.keep_best, args.metric, mode)
-    store = locate(args.path, args.storage_options)
+    store = (locate if args.dry_run else locate_output)(args.path, args.storage_options)
     if (run := run_at(store)) is None:
         raise CheckpointNotFoundError(
             f"{store.where()} is not a run's folder, which holds zshard checkpoints named by step"

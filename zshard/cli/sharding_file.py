@@ -28,15 +28,16 @@ def read_sharding(given: str) -> Sharding:
     path = os.path.expanduser(given)
     is_inline = re.search(r"[{=\n]", given) and not os.path.lexists(path)
     try:
-        return _sharding(
-            _parse(_text(os.fsencode(given) if is_inline else Path(path).read_bytes()))
-        )
+        data = os.fsencode(given) if is_inline else Path(path).read_bytes()
+        return _sharding(_parse(_text(data)))
     except OSError as error:
         raise ShardingError(f"cannot read the sharding file {given!r}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         if not is_inline:
             raise ShardingError(f"in the sharding file {given!r}: {error}") from None
-        refusal = ShardingError(f"--sharding is neither a file's name nor a sharding: {error}")
+        refusal = ShardingError(
+            f"in --sharding, which is read as text since it names no file: {error}"
+        )
         refusal.add_note(f"JSON goes in single quotes, as in {_INLINE}")
         raise refusal from None
 
