@@ -219,12 +219,13 @@ def test_passing_faults_are_retried(site, url):
             "model.safetensors': the server answered 403 Forbidden.*expired",
         ),
         (404, zshard.CheckpointNotFoundError, "no checkpoint at .* lists no folder"),
+        (302, zshard.StorageError, "redirects in a circle"),
         (429, zshard.StorageError, "rate limit"),
         (500, zshard.StorageError, "500 Internal Server Error"),
     ],
 )
 def test_a_refusal_is_plain_and_quotes_no_secret(site, url, status, error, words):
-    site.interfere = lambda request: (status, {}, request.query.encode())
+    site.interfere = lambda request: (status, {"Location": request.path}, request.query.encode())
     with pytest.raises(error, match=words) as raised:
         zshard.open(f"{url}?{QUERY}", storage_options=ONE_RETRY)
     assert "s3cr" not in everything_shown(raised.value)

@@ -205,6 +205,10 @@ def _translated(error: BaseException, where: str) -> Exception:
             f"cannot read {where}: the server sent a reply of no stated length, such as a web "
             "page or a compressed stream, and not a range of a file"
         )
+    elif "following redirect" in text:
+        return StorageError(
+            f"cannot read {where}: the server redirects in a circle, or from https:// to http://"
+        )
     elif "body error" in text:
         reason = "the server's reply was cut short"
     else:
