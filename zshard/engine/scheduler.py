@@ -121,7 +121,8 @@ def wait_for_a_worker(client: Client) -> None:
 
 
 def _say_waiting(client: Client) -> None:
-    _log.warning("waiting for workers: the Dask scheduler %r has none", client.scheduler.address)
+    address = client.scheduler_info()["address"]
+    _log.warning("waiting for workers: the Dask scheduler %r has none", address)
 
 
 def wait_for(

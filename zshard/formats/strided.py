@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from zshard.engine.array import Array, Cost
@@ -48,9 +48,14 @@ def checked_key(key: object) -> str:
     return key
 
 
+@lru_cache(maxsize=4)  # it follows links, which is slow to do for each of a file's tensors
+def _url_of(store: Store, key: str) -> str:
+    return store.child(key).url
+
+
 def token_of(store: Store, key: str, *place: object) -> str:
     """An `Array.token` from a file, and from plain values that give its version and the place."""
-    identity = repr((store.child(key).url, *place))
+    identity = repr((_url_of(store, key), *place))
     return hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
 
 
@@ -67,14 +72,14 @@ class StridedArray(Array):
         framework: Framework = "torch",
     ) -> None:
         super().__init__(name, store, dtype, Grid.regular(shape, shape), framework)
-        self._chunk = chunk
+        self.chunk = chunk
 
     @cached_property
     def token(self) -> str:
-        return token_of(self.store, *self._chunk, self.shape, self.dtype.name)
+        return token_of(self.store, *self.chunk, self.shape, self.dtype.name)
 
     def resolve(self, position: Shape, box: Box) -> Read:
-        (key, version, offset, strides), itemsize = self._chunk, self.dtype.itemsize
+        (key, version, offset, strides), itemsize = self.chunk, self.dtype.itemsize
         size = span_length(box.stop, strides, itemsize)
         pattern = strided_pattern(strides, itemsize, box, self.store.step_bytes)
         return Read(self.name, Extent(self.store, key, offset, size, version), pattern)

@@ -18,7 +18,6 @@ from zshard.errors import UnsupportedValueError
 from zshard.formats.native.array import StoredArray
 from zshard.formats.npz.reader import DeflatedArray
 from zshard.formats.strided import StridedArray
-from zshard.geometry.box import Box
 from zshard.storage.store import Store
 
 
@@ -72,8 +71,8 @@ def _file_states(leaves: list[Array], source: Store, target: Store) -> list[str]
             needs_all[leaf.store] = True  # it is made of many files
         elif not leaf.store.is_writable:
             needs_all.setdefault(leaf.store, False)
-        elif isinstance(leaf, StridedArray) and leaf.store.is_folder and leaf.nbytes:
-            paths.add(_path_of(leaf))
+        elif isinstance(leaf, StridedArray) and leaf.store.is_folder:
+            paths.add(f"{leaf.store.url}/{leaf.chunk.key}")
     # The output may lie inside its source's folder, and is at first in a hidden one.
     parent, name = target.split()
     states, output = [], (f"{target.url}/", f"{parent.url}/.{name}.zshard-")
@@ -94,9 +93,3 @@ def _file_states(leaves: list[Array], source: Store, target: Store) -> list[str]
             status = os.stat(path)
             states.append(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
     return sorted(states)
-
-
-def _path_of(array: StridedArray) -> str:
-    dims = len(array.shape)
-    extent = array.resolve((0,) * dims, Box.whole((1,) * dims)).extent
-    return f"{extent.store.url}/{extent.key}"
