@@ -8,6 +8,9 @@ from pathlib import Path
 
 import zshard
 import zshard.integrations.transformers
+from zshard.browse.stats import Stats
+from zshard.engine.statistics import TensorStats
+from zshard.runs.stats import RunStats
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
@@ -24,7 +27,8 @@ SECTIONS = {
     "CheckpointManager",
     "Describing a state": "Sharding Fused Sharded PerRank Merged Trainable",
     "Looking": "open Checkpoint LazyArray Plan VerifyReport diff DiffReport Difference",
-    "Views": "concatenate stack",
+    "Statistics": "Stats TensorStats RunStats",
+    "Views": "concatenate stack average",
     "Batch jobs": "reshard export scatter copy delete",
     "Other libraries": "dcp.Writer dcp.Reader register_zarr_dtypes "
     "integrations.transformers.to_hub_names",
@@ -39,6 +43,8 @@ RESULTS = {
     "DiffReport",
     "Difference",
 }
+# These results have no name in `zshard`.
+UNNAMED = {kind.__name__: kind for kind in (Stats, TensorStats, RunStats)}
 
 
 def signature(name, function):
@@ -66,9 +72,9 @@ def members(kind):
 
 
 def entry(name):
-    thing = attrgetter(name)(zshard)
+    thing = UNNAMED.get(name) or attrgetter(name)(zshard)
     parts = [f"### {name}"]
-    if name not in RESULTS:
+    if name not in RESULTS | UNNAMED.keys():
         parts.append(f"`zshard.{signature(name, thing)}`")
     parts.append(prose(thing))
     # The DCP back ends' methods are for DCP to call.

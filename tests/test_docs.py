@@ -13,7 +13,7 @@ from tests.manual import BLOCK, RECIPES, Prompt, runnable
 from tests.support import ROOT
 
 README = ROOT / "README.md"
-PAGES = [ROOT / link for link in re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", README.read_text())]
+PAGES = [ROOT / link for link in re.findall(r"\]\((docs/.*?)\)", README.read_text())]
 # The recipes need a setting of their own, which tests/test_recipes.py gives them.
 EXAMPLES = [page for page in PAGES if page != RECIPES and runnable(page.read_text())]
 

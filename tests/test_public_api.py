@@ -38,6 +38,7 @@ SIGNATURES = {
     "scatter": "path sharding * client placements select rename dtype framework storage_options",
     "concatenate": "arrays dim *",
     "stack": "arrays dim *",
+    "average": "paths weights * storage_options",
     "register_zarr_dtypes": "*",
     "Sharding": "mesh rules *",
     "Fused": "axes sizes *",
@@ -51,6 +52,8 @@ SIGNATURES = {
     "CheckpointManager.load": "self state * step fallback",
     "CheckpointManager.due": "self step *",
     "CheckpointManager.delete": "self step *",
+    "CheckpointManager.stats": "self select client * progress",
+    "Checkpoint.stats": "self select client * progress",
     "Checkpoint.plan": "self sharding * rank select rename",
     "Checkpoint.verify": "self * client progress",
     "Checkpoint.assign": "self changes *",
@@ -60,6 +63,9 @@ SIGNATURES = {
     "LazyArray.split": "self sizes dim *",
     "LazyArray.astype": "self dtype *",
     "LazyArray.to_dask": "self * chunks dtype",
+    "LazyArray.to_torch": "self device *",
+    "LazyArray.hist": "self bins * ax",
+    "LazyArray.imshow": "self * ax",
     "LazyArray.plot": "self * ax",
     "Plan.overlaps": "self name *",
     "Plan.plot": "self name * ax",
@@ -84,7 +90,8 @@ TWO_PATHS = f"select exclude rename {COPYING}"
 FLAGS = {
     "inspect": "all",
     "verify": "scheduler no-progress",
-    "diff": TWO_PATHS,
+    "stats": "all select exclude scheduler no-progress",
+    "diff": f"all {TWO_PATHS}",
     "plan": "sharding rank select exclude rename",
     "ls": "",
     "du": "",
@@ -93,6 +100,7 @@ FLAGS = {
     "salvage": f"overwrite {COPYING}",
     "prune": "keep-last keep-every keep-best metric mode dry-run",
     "reshard": f"sharding compression layout dtype overwrite {TWO_PATHS}",
+    "average": f"output weights sharding compression layout dtype overwrite {TWO_PATHS}",
     "export": f"file max-shard-size dtype overwrite {TWO_PATHS}",
 }
 ERRORS = {
@@ -122,6 +130,7 @@ def test_signatures(name):
         "concatenate": {"dim": 0},
         "stack": {"dim": 0},
         "LazyArray.split": {"dim": 0},
+        "LazyArray.hist": {"bins": 100},
         "Checkpoint.dequantize": {"dtype": "bfloat16"},
     }
     assert defaults == {k: DEFAULTS[k] for k in keywords if k in DEFAULTS} | own.get(name, {})
@@ -132,16 +141,17 @@ def test_members(path):
     zshard.save_sharded(other := path.with_name("other"), {"w": np.ones(2)})
     checkpoint, sharding = zshard.open(path), zshard.Sharding({"x": 2}, {})
     report = zshard.diff(path, other)
+    (run := zshard.CheckpointManager(path.with_name("run"))).save(1, {"w": np.zeros(2)})
     for thing, names in (
         (
             checkpoint,
             "path world_size nbytes attrs tree files plan verify to_zarr assign dequantize "
-            "stored_bytes layout compression",
+            "stored_bytes layout compression stats",
         ),
         (
             checkpoint["w"],
             "name shape ndim size nbytes dtype chunks to_dask plot sum mean std var min max "
-            "T transpose reshape narrow split astype",
+            "T transpose reshape narrow split astype to_torch hist imshow",
         ),
         (
             checkpoint.plan(sharding),
@@ -149,18 +159,21 @@ def test_members(path):
         ),
         (checkpoint.verify(), "ok damaged unchecked bytes_checked"),
         (report, "equal differences only_in_first only_in_second same"),
-        (report.differences["w"], "kind detail changed max_abs relative"),
+        (report.differences["w"], "kind detail changed max_abs relative nonfinite"),
         (sharding, "mesh rules world_size"),
         (zshard.Fused("x", [2]), "axes sizes"),
         (zshard.Sharded((2,), {}), "shape shards"),
         (zshard.PerRank(0), "value restored saved"),
         (
-            zshard.CheckpointManager(path),
-            "path steps latest best due preempted save save_async wait load delete",
+            run,
+            "path steps latest best due preempted save save_async wait load delete stats",
         ),
+        (checkpoint.stats(), "plot to_pandas"),
+        (checkpoint.stats()["w"], "min max mean std norm zeros nonfinite"),
+        (run.stats(), "first_nonfinite plot to_pandas"),
         (saved, "bytes_written bytes_reused seconds seconds_blocked"),
     ):
-        public = {name for name in dir(thing) if name[0] != "_"} - set(dir(Mapping))
+        public = {name for name in dir(thing) if name[0] != "_"} - {*dir(Mapping), *dir(tuple)}
         assert public == set(names.split())
 
 
@@ -168,7 +181,7 @@ def test_members(path):
 def test_flags(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    found = re.findall(r"(?m)^  --([\w-]+)", capsys.readouterr().out)
+    found = re.findall(r"(?m)^  (?:-\w(?: \w+)?, )?--(?!help)([\w-]+)", capsys.readouterr().out)
     assert sorted(found) == sorted(f"json storage-option {FLAGS[command]}".split())
 
 
