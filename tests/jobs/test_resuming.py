@@ -425,6 +425,15 @@ def test_a_derived_checkpoint_resumes_if_it_is_derived_alike(tmp_path, path, kin
     assert zshard.diff(zshard.reshard(derived(2), tmp_path / "other"), derived(2)).equal
 
 
+def test_a_dequantized_checkpoint_resumes(tmp_path, path):
+    zshard.save_sharded(path, {"weight": torch.ones(4).to(torch.float8_e4m3fn), "scale": 0.25})
+    stop_at_the_end(
+        zshard.reshard, zshard.open(path).dequantize("float32"), out := tmp_path / "out"
+    )
+    assert made_by(zshard.reshard, zshard.open(path).dequantize("float32"), out) == 0
+    assert zshard.open(out)["weight"][:].tolist() == [0.25] * 4
+
+
 def test_a_dask_array_is_never_known_to_be_the_same(small, tmp_path):
     lazy = zshard.open(small).assign({"x": da.ones(4)})
     stop_at_the_end(zshard.reshard, lazy, tmp_path / "out")

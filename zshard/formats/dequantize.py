@@ -89,8 +89,9 @@ def _known(weight: QuantizedWeight, leaves: Mapping[str, object]) -> _Weight:
     codes, scales = leaves[name], scale.leaf
     assert isinstance(codes, Array)
     if isinstance(scales, float):
-        wide = dtypes.named("float64")
+        wide, token = dtypes.named("float64"), scales.hex()
         scales = MemoryArray(scale.name, codes.store, np.array(scales), wide, codes.framework)
+        scales.token = token
     module = _module_of(name)
     extras = [other.name for other in others] + [
         module + n for n in _MODIFIERS if module + n in leaves
