@@ -312,6 +312,9 @@ WRITES = {
     "export": zshard.export,
     "copy": zshard.copy,
     "delete": lambda source, url: zshard.delete(url),
+    "async save": lambda source, url: zshard.save_sharded_async(url, TENSORS),
+    "manager's save": lambda source, url: zshard.CheckpointManager(url).save(1, TENSORS),
+    "manager's delete": lambda source, url: zshard.CheckpointManager(url).delete(1),
 }
 
 
@@ -321,6 +324,15 @@ def test_a_write_is_refused_before_any_request(hub, path, write):
     for url in (URL, f"{hub.url}/model"):
         with pytest.raises(zshard.UnsupportedValueError, match="is read-only"):
             WRITES[write](path, url)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("line", ["rm {url}", "prune {url} --keep-last 1", "cp {path} {url}"])
+def test_the_command_refuses_a_write_before_any_request(hub, path, line, capsys):
+    zshard.save_sharded(path, TENSORS)
+    for url in (URL, f"{hub.url}/model"):
+        assert main(line.format(url=url, path=path).split()) != 0
+        assert "is read-only" in capsys.readouterr().err
     assert not hub.requests
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from datetime import timedelta
 
 import numpy as np
@@ -112,9 +113,9 @@ def test_jobs_read_a_signed_url(site, url, path, where):
 
 def test_the_command_reads_a_url_and_hides_its_query(site, capsys):
     zshard.save_sharded(site.root / "c", TENSORS)
-    for verb in ["inspect", "verify", "ls"]:
+    for verb in ["inspect", "verify", "ls", "du"]:
         assert main([verb, f"{site.url}/c?{QUERY}"]) == 0
-        assert "s3cr" not in "".join(capsys.readouterr())
+        assert not re.search("s3cr|1970-01|1969-12", "".join(capsys.readouterr()))
 
 
 @pytest.mark.parametrize("when", ["opening", "reading"])

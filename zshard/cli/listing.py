@@ -135,4 +135,4 @@ def _when_saved(contents: Contents) -> str | None:
             seconds = os.path.getmtime(f"{store.url}/{keys.METADATA}")
     else:
         seconds = next((f.modified for f in store.statuses() if f.key == keys.METADATA), None)
-    return None if seconds is None else datetime.fromtimestamp(int(seconds), UTC).isoformat()
+    return None if not seconds else datetime.fromtimestamp(int(seconds), UTC).isoformat()

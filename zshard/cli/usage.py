@@ -61,6 +61,7 @@ def du(args: Namespace) -> Outcome:
         figures = whole.as_json()
         by_step = [{"step": step, **each} for step, each in steps.items()]
         reports.append({"path": store.url, **figures, "steps": by_step})
+        path = path if store.is_writable else store.url  # with no signature
         named = {f"{path.rstrip('/')}/{step}": each for step, each in steps.items()}
         for name, each in (named | {path: figures}).items():
             rows.append([name, *map(format_bytes, each.values())])
@@ -85,6 +86,9 @@ def _measure(store: Store) -> tuple[_Usage, dict[int, dict[str, int]]]:
         return whole, {}
     run = folders.run_at(store)
     if run is None:
+        if not store.is_writable:  # a web server's files are known only from their checkpoint
+            with suppress(ZshardError):
+                open_contents(store)
         return _below(store), {}
     for name in files:
         _note_file(whole, store, name)

@@ -188,6 +188,7 @@ class CheckpointManager:
         One rank may call it, or all. A step that is not there is no error.
         """
         step = _number(step)
+        self._run.store.require_writable()
         saver.settle()
         self._retention.forget(step)
         delete_step(self._run, step)

@@ -23,7 +23,7 @@ from zshard.saving.report import SaveReport
 from zshard.saving.request import BaseChoice, SaveRequest
 from zshard.spec.builder import encode_attrs, encode_metrics
 from zshard.storage.cancellation import Cancellation
-from zshard.storage.locate import locate
+from zshard.storage.locate import locate, locate_output
 from zshard.tree.selection import Selection
 
 
@@ -76,7 +76,7 @@ class PendingSave:
         given = request.keywords
         try:
             request.check()
-            target = locate(request.path, given.storage_options)
+            target = locate_output(request.path, given.storage_options)
             # Another node may have mounted the same folder under another name.
             name = "" if os.path.ismount(target.url) else target.url.rpartition("/")[2]
             self.call = Call(target.url, name)
