@@ -73,6 +73,20 @@ class RankValues(Mapping[int, Tree], Indivisible):
         return f"<a value for each rank: {len(self):,}>"
 
 
+def named_leaves(
+    tree: Tree, wanted: Callable[[str], bool] = lambda _: True
+) -> Iterator[tuple[str, Tree]]:
+    """The leaves whose names are wanted. What a rank saved for itself is below `name@rank`."""
+    found = [(path, leaf) for path, leaf in trees.leaves(tree) if path or leaf]
+    for name, (_, leaf) in zip(trees.unique_names(path for path, _ in found), found, strict=True):
+        if not wanted(name):
+            continue
+        if type(leaf) is RankValues:
+            yield from named_leaves({f"{name}@{rank}": value for rank, value in leaf.items()})
+        else:
+            yield name, leaf
+
+
 class _ChangedFiles(Mapping[str, bytes]):
     """The files that did not change are still read only when they are asked for."""
 
