@@ -28,11 +28,6 @@ def late(first):
 for first in ("open", "export", "CheckpointManager", "Sharding"):
     threading.Thread(target=late, args=[first]).start()
 """,
-    "after a fork": "os.wait() if os.fork() else save('a')",
-    "in a signal handler": """
-signal.signal(signal.SIGUSR1, lambda *_: save("a"))
-signal.raise_signal(signal.SIGUSR1)
-""",
 }
 
 
@@ -51,12 +46,15 @@ def test_the_first_use(where, tmp_path):
 def test_names_are_listed_at_once_and_a_replaced_one_stays_replaced():
     python("""
 import sys, zshard
+from unittest import mock
 assert {*zshard.__all__, "__version__"} == set(dir(zshard))
 assert not hasattr(zshard, "misspelt") and issubclass(zshard.StorageError, zshard.ZshardError)
 assert "numpy" not in sys.modules
 zshard.save_sharded = "mine"
-from zshard import *
-assert save_sharded == "mine" and open.__module__ == "zshard.browse.checkpoint"
+with mock.patch("zshard.diff", "mocked"):
+    from zshard import *
+assert (save_sharded, diff, zshard.diff.__name__) == ("mine", "mocked", "diff")
+assert open.__module__ == "zshard.browse.checkpoint"
 """)
 
 

@@ -109,7 +109,6 @@ _MODULES = {
     "saving.report": "SaveReport",
     "saving.save": "save_sharded save_sharded_async",
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 
 def register_zarr_dtypes() -> None:
@@ -126,11 +125,14 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # a checker would take any misspelt name for a module
 
     def __getattr__(name: str) -> object:
-        if name in _HOMES:
+        if name in __all__:
             # All of them, in one order: threads then take turns, and the first save of a program
             # that has already loaded has no imports to wait for.
-            modules = {module: importlib.import_module(f"zshard.{module}") for module in _MODULES}
-            return globals().setdefault(name, getattr(modules[_HOMES[name]], name))
+            for home, names in _MODULES.items():
+                module = importlib.import_module(f"zshard.{home}")
+                for each in names.split():  # one that the program has replaced stays replaced
+                    globals().setdefault(each, getattr(module, each))
+            return globals()[name]
         if name != "dcp":  # which imports torch
             raise AttributeError(f"module 'zshard' has no attribute {name!r}")
         try:

@@ -68,6 +68,18 @@ def test_a_refusal_changes_nothing(run, line, message):
     assert files() == before
 
 
+def test_the_traps_of_a_glob_are_pointed_out(run):
+    run("cp run/6 run/10")
+    Path("run/latest").symlink_to("10")
+    said = {
+        paths: run(f"average {paths} -o mean --select model --overwrite")
+        for paths in ["run/10/ run/2/", "run/10 run/2 run/latest", "run/2 run/10", "run/6 run/2"]
+    }
+    assert "comes from 'run/2'" in said.pop("run/10/ run/2/")
+    assert "run/10' more than once" in said.pop("run/10 run/2 run/latest")
+    assert "warning" not in str(said)
+
+
 def test_sources_need_agree_only_in_what_is_selected(run):
     assert "cannot average 'optim'" in run("average run/1 run/2 -o mean", 2)
     run("reshard run/6 bare --exclude optim")

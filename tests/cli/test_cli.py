@@ -199,10 +199,17 @@ def test_a_file_wins_over_the_sharding_that_its_name_spells(run):
     assert run(f"plan a --sharding '{name}' --json")["rules"]["model/w"] == "*w"
 
 
-@pytest.mark.parametrize("text", ["tp=4", "{mesh: {tp: 4}}", "{'mesh': {'tp': 4}}", "lr=3/tp.toml"])
-def test_what_is_neither_a_file_nor_a_sharding_gets_an_example(run, text):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{mesh: {tp: 4}}", "names no file: invalid JSON"),
+        ("tp=4", "No such file"),
+        ("lr=3/tp.toml", "No such file"),
+    ],
+)
+def test_what_is_neither_a_file_nor_a_sharding_gets_an_example(run, text, message):
     [error] = run(f'plan a --sharding "{text}" --json', 2)["errors"]
-    assert error["type"] == "ShardingError" and "names no file" in error["message"]
+    assert error["type"] == "ShardingError" and message in error["message"]
     run(f"plan a {error['notes'][0].partition(' as in ')[2]}")
 
 

@@ -3,9 +3,11 @@
 import ast
 import json
 import logging
+import os
 import re
 import shlex
 import signal
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +110,7 @@ def test_each_command_has_its_own_advice(command):
     zshard.save_sharded("run/1", {"w": np.ones(2), "b": np.ones(2)})
     assert "'zshard reshard'" in (said := command("rm run/1/w", 2)) and "select" not in said
     assert "'zshard ls' lists them" in command("export run hf", 2)
+    assert command("inspect run/1/w", 2).endswith("Give the checkpoint's own folder\n")
     flip_bit(Path("run/1/w/c.0"), 0)
     lines = {
         "cp run/1 b": 3,
@@ -150,6 +153,13 @@ def test_usage_errors(command, line):
     assert error["type"] == "UsageError"
     said = command(line.replace("--json", ""), 2)
     assert said.startswith("usage: zshard") and f"zshard: error: {error['message'][:20]}" in said
+
+
+def test_a_report_that_cannot_be_written_is_a_failure(command, capsys):
+    zshard.save_sharded("a", {"w": np.ones(2)})
+    with open(os.devnull) as read_only, redirect_stdout(read_only):
+        assert main(["diff", "a", "a", "--json"]) == 3
+    assert "not writable" in capsys.readouterr().err
 
 
 def raising(error):

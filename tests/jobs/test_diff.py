@@ -53,6 +53,7 @@ def test_the_side_that_holds_a_nan_or_an_infinity(diff, where):
     add("integers", None, np.arange(2), np.arange(2) + 1)
     add("0-d", "first", np.array(-inf), np.array(1.0))
     add("loss", "second", 1.5, nan)
+    add("scalar", "first", ml_dtypes.bfloat16(nan), np.str_("nan"))
     add("reshaped", None, np.array([nan]), np.array([nan, nan]))
     alike = {"alike": np.array([nan])}
 
@@ -60,6 +61,8 @@ def test_the_side_that_holds_a_nan_or_an_infinity(diff, where):
 
     assert {name: d.nonfinite for name, d in report.differences.items()} == expected
     assert (report.differences["mask"].max_abs, report.same) == (1, ["alike"])
+    as_release_1_gave = zshard.Difference("data", "1 of 1 element", 1, inf, inf)
+    assert report.differences["0-d"] == as_release_1_gave
 
 
 def test_layers_fold_and_the_worst_keeps_its_name(diff):

@@ -34,6 +34,7 @@ PHRASES = {
     "load the rest with select=": "copy what is sound with 'zshard salvage'",
     "out with select=": "out with exclude=",
     "leave entries out, use select=": "leave entries out, use exclude=",
+    ", and choose parts with select=": "; choose parts with select=",
     "use reshard with select=": "use 'zshard reshard'",
     "zshard.reshard writes": "'zshard reshard' writes",
     ", or use zshard.CheckpointManager": "; 'zshard ls' lists them",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections import Counter
 
 from zshard.browse.checkpoint import Checkpoint, contents_of
-from zshard.cli.commands import _select, resharded
+from zshard.cli.commands import resharded
+from zshard.cli.folders import in_order
 from zshard.cli.outcome import Outcome
-from zshard.errors import CheckpointExistsError, UnsupportedValueError
+from zshard.errors import CheckpointExistsError, UnsupportedValueError, listing, warn
 from zshard.formats.contents import Contents
 from zshard.formats.roles import Roles
 from zshard.jobs.average import average as average_job
@@ -24,14 +26,26 @@ def average(args: Namespace) -> Outcome:
         )
     target = locate_output(args.dst, second_options(args.dst_storage_options, args.storage_options))
     sources = [contents_of(path, args.storage_options) for path in args.path]
-    if target.url in [source.store.url for source in sources]:
+    urls = [source.store.url for source in sources]
+    if target.url in urls:
         raise CheckpointExistsError(
             f"{target.where()} is one of the checkpoints to average; give --output another path"
         )
-    select = _select(args)
-    if select is not None and (parts := _selected(sources, Selection(select))):
-        sources, select = parts, None
-    return resharded(average_job(map(Checkpoint, sources), args.weights), select, args)
+    _warn_of_a_glob([path.rstrip("/") for path in args.path], urls)
+    if args.select is not None and (parts := _selected(sources, Selection(args.select))):
+        sources, args.select = parts, None
+    return resharded(average_job(map(Checkpoint, sources), args.weights), args)
+
+
+def _warn_of_a_glob(paths: list[str], urls: list[str]) -> None:
+    """`run/*` puts step 1000 before step 900, and also matches a link such as `latest`."""
+    if twice := [url for url, times in Counter(urls).items() if times > 1]:
+        warn(f"the paths name {listing(twice)} more than once, and it counts each time")
+    elif paths == sorted(paths) != in_order(set(paths)):
+        warn(
+            "the paths are in alphabetical order, and not in the order of their numbers. Weights "
+            f"go by that order, and all that is not averaged comes from {paths[-1]!r}"
+        )
 
 
 def _selected(sources: list[Contents], selection: Selection) -> list[Contents] | None:

@@ -14,7 +14,6 @@ from zshard.cli.outcome import Outcome
 from zshard.cli.sharding_file import read_sharding
 from zshard.errors import listing, warn
 from zshard.jobs.salvage import salvage as salvage_job
-from zshard.tree.selection import Excluding, Select
 
 _JOB_OPTIONS = "client", "progress", "storage_options", "dst_storage_options"
 
@@ -23,13 +22,8 @@ def _given(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names}
 
 
-def _select(args: Namespace) -> Select:
-    patterns: list[str] | None = args.select
-    return Excluding(patterns, args.exclude) if args.exclude else patterns
-
-
 def _job(args: Namespace) -> dict[str, Any]:
-    return {"select": _select(args), **_given(args, "rename", *_JOB_OPTIONS)}
+    return _given(args, "select", "rename", *_JOB_OPTIONS)
 
 
 def _dtype(args: Namespace) -> str | dict[str, str | None] | None:
@@ -54,21 +48,21 @@ def diff(args: Namespace) -> Outcome:
 
 def plan(args: Namespace) -> Outcome:
     made = zshard.open(args.path, storage_options=args.storage_options).plan(
-        read_sharding(args.sharding), select=_select(args), **_given(args, "rank", "rename")
+        read_sharding(args.sharding), **_given(args, "rank", "select", "rename")
     )
     fields = ("bytes_needed", "bytes_read", "requests", "rules")
     return Outcome(made._display(), {field: getattr(made, field) for field in fields})
 
 
 def reshard(args: Namespace) -> Outcome:
-    return resharded(args.path, _select(args), args)
+    return resharded(args.path, args)
 
 
-def resharded(source: str | zshard.Checkpoint, select: Select, args: Namespace) -> Outcome:
+def resharded(source: str | zshard.Checkpoint, args: Namespace) -> Outcome:
     sharding = None if args.sharding is None else read_sharding(args.sharding)
-    options = _given(args, "compression", "layout", "overwrite", "rename", *_JOB_OPTIONS)
+    options = _given(args, "compression", "layout", "overwrite")
     options["dtype"] = _dtype(args)
-    return written(zshard.reshard(source, args.dst, sharding, select=select, **options))
+    return written(zshard.reshard(source, args.dst, sharding, **options, **_job(args)))
 
 
 def export(args: Namespace) -> Outcome:

@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
@@ -61,7 +61,8 @@ class Console(logging.Handler):
     def fail(self, error: BaseException) -> int:
         """Print what stopped a command, and return its exit code."""
         if self._as_json:
-            _print(_document({"errors": [self._described(error)]}))
+            with suppress(OSError):  # stdout itself may be what failed
+                _print(_document({"errors": [self._described(error)]}))
         return self._complain(error)
 
     def _complain(self, error: BaseException) -> int:

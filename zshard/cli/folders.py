@@ -5,10 +5,17 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import compress
 from typing import Literal, NamedTuple
 
-from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, ZshardError
+from zshard.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+    ZshardError,
+    warn,
+)
 from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
 from zshard.formats.native.documents import manifest_in
@@ -19,6 +26,7 @@ from zshard.runs.soundness import has_lost_manifest
 from zshard.spec import keys
 from zshard.storage.commit.ownership import has_bookkeeping
 from zshard.storage.commit.workspace import staging_folder
+from zshard.storage.locate import StorageOptions, locate
 from zshard.storage.store import Store
 
 State = Literal["committed", "damaged", "unreadable", "unfinished", "run"]
@@ -42,6 +50,20 @@ def run_at(store: Store) -> RunFolder | None:
         return None
     run = RunFolder(store)
     return run if run.latest() or steps_of(run, is_or_was_committed) else None
+
+
+def checkpoint_or_run(path: str, storage_options: StorageOptions) -> Contents | RunFolder:
+    store = locate(path, storage_options)
+    if (run := run_at(store)) is None:
+        return open_contents(store)
+    with suppress(CheckpointNotFoundError, CorruptCheckpointError):
+        if (contents := open_contents(store)).store.url == store.url:
+            warn(
+                f"{store.where()} is taken for a {contents.format} checkpoint, and the steps that "
+                "it also holds are passed over; give a step's path for that step"
+            )
+            return contents
+    return run
 
 
 def steps_of(run: RunFolder, test: Callable[[RunFolder, int], object]) -> list[int]:

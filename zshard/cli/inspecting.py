@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from argparse import Namespace
-from contextlib import suppress
 
 from zshard.browse import verify as checking
 from zshard.browse.checkpoint import Checkpoint
@@ -12,31 +11,16 @@ from zshard.browse.display import Display, count
 from zshard.browse.overview import plain_values
 from zshard.browse.verify import SoundChunks, VerifyReport
 from zshard.cli.advice import for_command
-from zshard.cli.folders import look_into, run_at, staged_in, step_of, steps_of
+from zshard.cli.folders import checkpoint_or_run, look_into, staged_in, step_of, steps_of
 from zshard.cli.outcome import Outcome
-from zshard.errors import CheckpointNotFoundError, CorruptCheckpointError, listing, warn
+from zshard.errors import CorruptCheckpointError, listing
 from zshard.formats.contents import Contents
 from zshard.formats.detect import open_contents
 from zshard.formats.native.documents import manifest_in
 from zshard.runs.folder import RunFolder
-from zshard.storage.locate import locate
 from zshard.storage.store import Store
 
 _METADATA = "(metadata)"
-
-
-def _open(args: Namespace) -> Contents | RunFolder:
-    store = locate(args.path, args.storage_options)
-    if (run := run_at(store)) is None:
-        return open_contents(store)
-    with suppress(CheckpointNotFoundError, CorruptCheckpointError):
-        if (contents := open_contents(store)).store.url == store.url:
-            warn(
-                f"{store.where()} is taken for a {contents.format} checkpoint, and the steps that "
-                "it also holds are passed over; give a step's path for that step"
-            )
-            return contents
-    return run
 
 
 def described(checkpoint: Checkpoint, folded: bool = True) -> Outcome:
@@ -64,7 +48,7 @@ def described(checkpoint: Checkpoint, folded: bool = True) -> Outcome:
 
 
 def inspect(args: Namespace) -> Outcome:
-    if isinstance(run := _open(args), Contents):
+    if isinstance(run := checkpoint_or_run(args.path, args.storage_options), Contents):
         return described(Checkpoint(run), folded=not args.all)
     if not (steps := steps_of(run, RunFolder.committed)):
         raise CorruptCheckpointError(f"no step of {run.store.where()} has a manifest any more")
@@ -76,7 +60,7 @@ def inspect(args: Namespace) -> Outcome:
 
 def verify(args: Namespace) -> Outcome:
     try:
-        if isinstance(opened := _open(args), RunFolder):
+        if isinstance(opened := checkpoint_or_run(args.path, args.storage_options), RunFolder):
             return _verify_run(opened, args)
         report = checking.verify(opened, args.client, args.progress)
     except CorruptCheckpointError as error:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from zshard.cli import averaging, commands, inspecting, listing, managing, stats, usage
 from zshard.cli.outcome import Outcome
 from zshard.errors import StorageError, UnsupportedValueError
+from zshard.tree.selection import Excluding
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -54,6 +55,8 @@ def run(args: Namespace) -> Outcome:
             if len(dict(pairs)) < len(set(pairs)):
                 raise UnsupportedValueError("one prefix or option is given two values")
             setattr(args, name, dict(pairs))
+    if exclude := getattr(args, "exclude", None):
+        args.select = Excluding(args.select, exclude)
     args.progress = sys.stderr.isatty() and not args.no_progress
     with _connected(args.scheduler) as args.client:
         return _COMMANDS[args.command](args)

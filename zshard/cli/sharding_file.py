@@ -26,20 +26,19 @@ _TRAILING_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[\]}])')
 def read_sharding(given: str) -> Sharding:
     """From the file of this name, or else from the text itself if it looks like a sharding."""
     path = os.path.expanduser(given)
-    is_inline = re.search(r"[{=\n]", given) and not os.path.lexists(path)
+    exists = os.path.lexists(path)
+    is_inline = not exists and re.search(r"[{\n]", given)
     try:
         data = os.fsencode(given) if is_inline else Path(path).read_bytes()
         return _sharding(_parse(_text(data)))
     except OSError as error:
-        raise ShardingError(f"cannot read the sharding file {given!r}: {error.strerror}") from None
+        refusal = ShardingError(f"cannot read the sharding file {given!r}: {error.strerror}")
     except (ValueError, RecursionError) as error:
-        if not is_inline:
-            raise ShardingError(f"in the sharding file {given!r}: {error}") from None
-        refusal = ShardingError(
-            f"in --sharding, which is read as text since it names no file: {error}"
-        )
-        refusal.add_note(f"JSON goes in single quotes, as in {_INLINE}")
-        raise refusal from None
+        where = "--sharding, which names no file" if is_inline else f"the sharding file {given!r}"
+        refusal = ShardingError(f"in {where}: {error}")
+    if not exists:
+        refusal.add_note(f"give a file, or JSON in single quotes, as in {_INLINE}")
+    raise refusal
 
 
 def _text(data: bytes) -> str:

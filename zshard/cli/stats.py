@@ -6,8 +6,7 @@ from argparse import Namespace
 
 from zshard.browse import stats as measuring
 from zshard.browse.stats import Stats
-from zshard.cli.commands import _select
-from zshard.cli.inspecting import _open
+from zshard.cli.folders import checkpoint_or_run
 from zshard.cli.outcome import Outcome
 from zshard.formats.contents import Contents
 from zshard.runs.stats import RunStats
@@ -15,7 +14,8 @@ from zshard.runs.stats_reading import run_stats
 
 
 def stats(args: Namespace) -> Outcome:
-    opened, options = _open(args), (_select(args), args.client, args.progress)
+    opened = checkpoint_or_run(args.path, args.storage_options)
+    options = args.select, args.client, args.progress
     if isinstance(opened, Contents):
         return _of_checkpoint(measuring.stats(opened, *options), args)
     return _of_run(run_stats(opened, *options), args)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from zshard.browse.checkpoint import Source, contents_of
-from zshard.browse.display import Display, Shown, count, fold, format_shape, summary
+from zshard.browse.display import Display, Shown, count, format_shape, summary
+from zshard.browse.folding import fold
 from zshard.engine.array import Array
 from zshard.engine.compare import Gap, comparison_boxes, gap_in
 from zshard.engine.progress import Progress, reporting
@@ -21,7 +22,7 @@ from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import UnsupportedValueError
 from zshard.formats.contents import RankValues
 from zshard.geometry.box import Box
-from zshard.spec import values
+from zshard.spec import dtypes, values
 from zshard.storage.locate import StorageOptions, second_options
 from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
@@ -42,7 +43,7 @@ class Difference:
         max_abs: The largest absolute difference.
         relative: The norm of the difference over the norm of the first tensor.
         nonfinite: Which side holds a NaN or an infinity: `"first"`, `"second"` or `"both"`. It is
-            None if neither does, and for tensors of unequal shape, which are not read.
+            None if neither does. A tensor is looked at only where there is a `max_abs`.
     """
 
     kind: Literal["data", "dtype", "shape", "value"]
@@ -50,7 +51,8 @@ class Difference:
     changed: int | None = None
     max_abs: float | None = None
     relative: float | None = None
-    nonfinite: Literal["first", "second", "both"] | None = None
+    # Left out of ==, so that a Difference made from the first five fields alone still matches.
+    nonfinite: Literal["first", "second", "both"] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -268,7 +270,10 @@ def _side(in_first: bool, in_second: bool) -> Literal["first", "second", "both"]
 
 
 def _is_nonfinite(value: object) -> bool:
-    return isinstance(value, float | complex | np.inexact) and not np.isfinite(value)
+    if isinstance(value, np.generic):  # a bfloat16 is no np.floating, so ask its dtype
+        is_float = dtypes.of_numpy(np.asarray(value).dtype).family in ("float", "complex")
+        return is_float and not np.isfinite(value)
+    return isinstance(value, float | complex) and not np.isfinite(value)
 
 
 def _other_difference(first: Tree, second: Tree) -> Difference | None:
