@@ -13,9 +13,8 @@ from matplotlib.figure import Figure
 
 import zshard
 from tests.executors import on_both
-from tests.ranks import run_ranks
 from tests.support import bytes_read_by, flip_bit, in_shards, noise, on_linux, peak_memory_of
-from zshard.browse.layer_order import in_layer_order
+from zshard.browse.layer_order import in_layer_order, layer_and_role
 from zshard.engine import reducing
 from zshard.spec import dtypes
 from zshard.storage import posix
@@ -147,15 +146,13 @@ def test_only_selected_tensors_are_read_and_tied_ones_once(saved):
     assert list(ckpt.stats(lambda name: name == "head")) == ["head"]
 
 
-def _save_per_rank(rank, path):
-    own = {"noise": np.array([1.0, np.nan if rank else 3.0])}
-    zshard.save_sharded(path, {"w": np.ones(2), "own": zshard.PerRank(own)})
-
-
-def test_each_ranks_own_tensors_are_measured(path):
-    run_ranks(2, _save_per_rank, path)
-    counts = {name: record.nonfinite for name, record in zshard.open(path).stats().items()}
-    assert counts == {"w": 0, "own@0/noise": 0, "own@1/noise": 1}
+def test_a_ranks_own_tensors_are_measured_and_its_optimizer_is_known(saved):
+    nan = np.array([np.nan, 1])
+    own = zshard.PerRank({"moment": nan, "fine": np.ones(2)})
+    found = saved({"optimizer": own, "model": {"w": nan.copy()}}).stats()
+    counts = {name: record.nonfinite for name, record in found.items()}
+    assert counts == {"optimizer@0/moment": 1, "optimizer@0/fine": 0, "model/w": 1}
+    assert dict(found._display().facts)["first tensor"] == "model/w"
 
 
 def test_other_formats_and_derived_checkpoints(tmp_path):
@@ -195,6 +192,8 @@ def test_damage_and_bad_arguments_raise(path):
             ckpt.stats(**options)
     with pytest.raises(zshard.UnsupportedValueError, match="'norm'"):
         ckpt.stats().plot("median")
+    with pytest.raises(zshard.UnsupportedValueError, match="one matplotlib Axes"):
+        ckpt.stats().plot(ax=Figure().subplots(2))
     flip_bit(
         max(filter(lambda f: f.is_file(), (path / "w").rglob("*")), key=lambda f: f.stat().st_size),
         9,
@@ -208,12 +207,18 @@ def test_layers_keep_their_stored_order_but_numbers_ascend():
     assert in_layer_order(names) == [*names[:4], "h.2.w", "h.10.w", "final"]
 
 
+def test_a_number_in_a_models_name_is_not_a_layer():
+    assert layer_and_role("gpt2.h.3.mlp.7.weight") == ("gpt2.h.3", "mlp.*.weight")
+    assert layer_and_role("t5/layers_3/fc1/kernel") == ("t5/layers_3", "fc1/kernel")
+    assert layer_and_role("fc2.weight") == ("fc2", "weight")
+
+
 def test_the_view_names_a_nan_before_a_mask_and_folds_the_rest(saved):
     layers = {f"h.{n}.w": np.arange(4.0) * n for n in range(5)}
     nan = np.array([np.nan, 1])
     model = {"mask": np.array([0, -np.inf]), **layers, "out": nan}
     view = saved({"optimizer": {"m": nan.copy()}, "model": model}).stats()._display()
-    assert (view.title, dict(view.facts)["first"]) == (
+    assert (view.title, dict(view.facts)["first tensor"]) == (
         "NaN or infinity in 3 of 8 tensors",
         "model/out",
     )
@@ -224,11 +229,12 @@ def test_the_view_names_a_nan_before_a_mask_and_folds_the_rest(saved):
 
 
 def test_the_table_has_real_columns_and_names_its_extra(saved, monkeypatch):
-    found = saved({"w": np.array([3.0, 4]), "freqs": np.array([2 + 1j])}).stats()
+    seed = np.array([2**64 - 1], "u8")
+    found = saved({"w": np.array([3.0, 4]), "freqs": np.array([2 + 1j]), "seed": seed}).stats()
     table = found.to_pandas()
     assert (table.index.name, list(table)) == ("name", FIELDS)
     assert table.loc["w"].tolist() == [3, 4, 3.5, 0.5, 5, 0, 0]
-    assert table["mean"].to_dict() == {"w": 3.5, "freqs": 2}
+    assert table["mean"].to_dict() == {"w": 3.5, "freqs": 2, "seed": 2**64}
     assert "".join(dtype.kind for dtype in table.dtypes) == "fffffii"
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(zshard.UnsupportedValueError, match="'pandas' extra"):
@@ -245,7 +251,7 @@ def drawn(found, *statistic):
 def test_the_plot_has_a_row_for_each_layer_and_marks_nan(saved):
     state = {f"h.{n}.{role}": np.full(4, n + 1.0) for n in range(99, -1, -1) for role in "qk"}
     state["h.7.k"][0] = np.nan
-    ax = drawn(saved(state).stats(), "max")
+    ax = drawn(saved({**state, "seed": np.arange(3), "step": np.array(1e6)}).stats(), "max")
     q, k, crosses = ax.lines
     assert q.get_xydata().tolist() == [[n + 1, n] for n in range(100)]
     assert np.isnan(k.get_xdata()[7]) and list(crosses.get_ydata()) == [7]
@@ -259,7 +265,7 @@ def test_names_stay_text_and_odd_values_can_be_drawn(saved):
     state = {name: np.array([np.inf]), "e": np.zeros(0), "c": np.array([1j]), "i": np.array(-5)}
     found = saved({**state, "tiny": np.array(5e-324), "huge": np.array(1.7e308)}).stats()
     assert "<b>" not in found._repr_html_() and "\x1b" not in repr(found)
-    for statistic in ("mean", "norm", "zeros"):
+    for statistic in ("mean", "norm"):
         assert "_<b>$\\bad$\\x1b" in [t.get_text() for t in drawn(found, statistic).legend_.texts]
     for only in ("tiny", "huge", "e"):
         assert (

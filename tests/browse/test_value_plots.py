@@ -60,8 +60,8 @@ def test_a_histogram_equals_numpys_and_counts_what_it_leaves_out(stored):
 
 
 def test_each_bin_takes_as_many_integers_as_the_next(stored):
-    counts, edges = counts_and_edges(stored(np.arange(-125, 127, dtype="int8")).hist())
-    assert counts.tolist() == [3] * 84
+    counts, edges = counts_and_edges(stored(np.arange(-125, 127, dtype="int8").repeat(2)).hist())
+    assert counts.tolist() == [6] * 84
     assert (edges[0], edges[-1]) == (-125.5, 126.5)
 
 

@@ -45,7 +45,7 @@ def test_it_finds_where_real_training_went_wrong(place, where):
     view = found._display()
     assert view.rows[0][:2] == ["model/1.weight", f"× {norms[30] / norms[10]:.4g}"]
     assert not any(row[0].endswith("step") for row in view.rows)
-    assert dict(view.facts)["last step before"] == 20
+    assert dict(view.facts)["finite up to"] == "step 20"
 
 
 @pytest.mark.parametrize(
@@ -129,3 +129,12 @@ def test_the_plot_names_the_fastest_growth_and_marks_the_divergence(tmp_path):
     assert list(crosses.get_xdata()) == [2, 3] and ax.get_xlim()[1] >= 3
     assert ax.legend_.texts[1].get_text() == "_$\\bad$<b>\\x1b"
     assert "<b>" not in found._repr_html_() and "\x1b" not in repr(found)
+
+
+def test_a_few_values_below_zero_are_marked_and_do_not_take_half_the_plot(tmp_path):
+    weights = {f"h.{n}.w": [0, 2.0**-n] for n in range(21)}
+    states = [{**weights, "bias": [bias] * 2, "counter": 1e9} for bias in (-1, 1)]
+    ax = run_of(tmp_path, *states).stats().plot("max", ax=Figure().subplots())
+    assert ax.get_yscale() == "log" and ax.get_ylim()[1] < 10
+    assert ax.legend_.texts[-1].get_text() == "zero or less"
+    assert list(ax.lines[-1].get_xdata()) == [0]

@@ -10,6 +10,8 @@ from dask.utils import natural_sort_key
 
 _LEVEL = re.compile("[/.]")
 _NUMBER = re.compile("[0-9]+")
+# A number that stands apart goes before one that ends a word, which may be `gpt2` as well as `fc2`.
+_LAYERS = re.compile(r"(.*?(?<![^/._])[0-9]+)[/.](.+)"), re.compile(r"(.*?[0-9]+)[/.](.+)")
 
 
 def in_layer_order(names: Iterable[str]) -> list[str]:
@@ -36,6 +38,7 @@ def in_layer_order(names: Iterable[str]) -> list[str]:
 
 def layer_and_role(name: str) -> tuple[str, str]:
     """`layers.3.mlp.7.weight` is in `layers.3`, and its role there is `mlp.*.weight`."""
-    if match := re.fullmatch(r"(.*?[0-9]+)[/.](.+)", name):
-        return match[1], re.sub(r"\b[0-9]+\b", "*", match[2])
+    for pattern in _LAYERS:
+        if match := pattern.fullmatch(name):
+            return match[1], re.sub(r"\b[0-9]+\b", "*", match[2])
     return name, ""

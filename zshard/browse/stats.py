@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, get_type_hints
 
 import numpy as np
 
-from zshard.browse.display import Display, Shown, count, fold
+from zshard.browse.display import Display, Shown, count
+from zshard.browse.folding import fold
 from zshard.browse.layer_order import in_layer_order
 from zshard.browse.parts import parts_of
 from zshard.browse.plots.stats import plot_by_layer
-from zshard.engine.array import Array, arrays_in
+from zshard.engine.array import Array
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import check_client
 from zshard.engine.statistics import TensorStats, as_real, statistics_of
 from zshard.errors import UnknownNameError, listing, nearest, needing_extra
-from zshard.formats.contents import Contents, RankValues
+from zshard.formats.contents import Contents, named_leaves
 from zshard.formats.quantized import Quantization
 from zshard.geometry.box import Shape
 from zshard.spec.dtypes import DType
@@ -31,11 +33,19 @@ if TYPE_CHECKING:
     from distributed import Client
     from matplotlib.axes import Axes
 
+FEW_TENSORS = 8  # a plot has a colour for each
+_RANK = re.compile("@[0-9]+(?=/|$)")
+
 
 class Kind(NamedTuple):
     shape: Shape
     dtype: DType
     in_optimizer: bool
+
+    @property
+    def has_trend(self) -> bool:
+        """False for counters, random states and single numbers, which would swamp the weights."""
+        return self.dtype.family not in ("bool", "int") and math.prod(self.shape) > 1
 
 
 class Stats(Shown, Mapping[str, TensorStats]):
@@ -52,9 +62,13 @@ class Stats(Shown, Mapping[str, TensorStats]):
         self._skipped = [name for name in arrays if name not in self._records]
         # What a tensor is shows in the names beside it, which `select=` may have left out.
         leaves = {trees.name_of(path): leaf for path, leaf in trees.leaves(contents.tree)}
-        optimizers = (part for part in parts_of(leaves) if part.role == "optimizer")
-        in_optimizer = {name for part in optimizers for name in part.leaves}
-        self._kinds = {n: Kind(arrays[n].shape, arrays[n].dtype, n in in_optimizer) for n in self}
+        unranked = {name: _RANK.sub("", name) for name in self}
+        parts = parts_of({unranked[name]: arrays[name] for name in self} | leaves)
+        in_optimizer = {name for part in parts if part.role == "optimizer" for name in part.leaves}
+        self._kinds = {
+            name: Kind(arrays[name].shape, arrays[name].dtype, unranked[name] in in_optimizer)
+            for name in self
+        }
         weights = Quantization(leaves).weights
         self._quantized = [name for name in self._records if arrays[name].name in weights]
 
@@ -80,9 +94,14 @@ class Stats(Shown, Mapping[str, TensorStats]):
         return list(self._records)
 
     def plot(self, statistic: str = "norm", *, ax: Axes | None = None) -> Axes:
-        """Draw a statistic by layer: a dot for each tensor and a cross if it is not finite."""
+        """Draw a statistic by layer: a dot for each tensor and a cross if it is not finite.
+
+        Among many tensors, integers and single numbers get no dot.
+        """
+        drawn = {*worth_drawing(self._kinds), *self._nonfinite}
+        records = {name: self[name] for name in self._layered if name in drawn}
         weights = {name for name, kind in self._kinds.items() if not kind.in_optimizer}
-        return plot_by_layer({name: self[name] for name in self._layered}, statistic, ax, weights)
+        return plot_by_layer(records, statistic, ax, weights)
 
     def to_pandas(self) -> pandas.DataFrame:
         """A row for each name, and a column for each statistic."""
@@ -106,7 +125,7 @@ class Stats(Shown, Mapping[str, TensorStats]):
             weights = count(len(self._quantized), "weight")
             notes.append(("quantized", f"{weights}, measured as stored and without their scales"))
         if self._skipped:
-            notes.append(("not numbers", listing(self._skipped, 3)))
+            notes.append(("left out", f"{listing(self._skipped, 3)} (not plain numbers)"))
         return notes
 
     def _display(self, folded: bool = True) -> Display:
@@ -114,10 +133,7 @@ class Stats(Shown, Mapping[str, TensorStats]):
         title = f"No NaN or infinity in {count(len(self), 'tensor')}"
         if self._nonfinite:
             title = f"NaN or infinity in {len(self._nonfinite):,} of {count(len(self), 'tensor')}"
-            facts += [
-                ("first", self._nonfinite[0]),
-                ("not finite in it", self._holding(self._nonfinite[0])),
-            ]
+            facts += self._as_first(self._nonfinite[0])
         # Non-finite tensors come first, and fold only with their like.
         names = dict.fromkeys([*self._nonfinite, *self._layered])
         kinds = {n: (self._kinds[n], bool(self[n].nonfinite), has_nan(self[n])) for n in names}
@@ -129,10 +145,18 @@ class Stats(Shown, Mapping[str, TensorStats]):
         header = ["name", "tensors", *TensorStats._fields]
         return Display(title, [*facts, *self._notes()], header, rows)
 
-    def _holding(self, name: str) -> str:
+    def _as_first(self, name: str) -> list[tuple[str, object]]:
         record, size = self[name], math.prod(self._kinds[name].shape)
-        which = "with NaN" if has_nan(record) else "with no NaN"
-        return f"{record.nonfinite:,} of {count(size, 'element')}, {which}"
+        what = "NaN or infinite" if has_nan(record) else "infinite"
+        return [
+            ("first tensor", name),
+            ("its elements", f"{record.nonfinite:,} of {size:,} {what}"),
+        ]
+
+
+def worth_drawing(kinds: Mapping[str, Kind]) -> list[str]:
+    weights = [name for name, kind in kinds.items() if kind.has_trend]
+    return weights if weights and len(kinds) > FEW_TENSORS else list(kinds)
 
 
 def has_nan(record: TensorStats) -> bool:
@@ -165,17 +189,14 @@ def data_frame(
     with needing_extra("pandas", "to_pandas"):
         import pandas
     table = [(*key, *as_real(record)) for key, record in rows]
-    return pandas.DataFrame(table, columns=[*index, *TensorStats._fields]).set_index(index)
+    frame = pandas.DataFrame(table, columns=[*index, *TensorStats._fields]).set_index(index)
+    # Otherwise one large integer would turn a whole column into objects.
+    return frame.astype(get_type_hints(TensorStats))
 
 
 def tensors_in(tree: Tree) -> dict[str, Array]:
-    """A tree's arrays by name, and then those that each rank saved for itself."""
-    arrays = arrays_in(tree)
-    for path, leaf in trees.leaves(tree):
-        if type(leaf) is RankValues:
-            name = trees.name_of(path)
-            arrays |= arrays_in({f"{name}@{rank}": value for rank, value in leaf.items()})
-    return arrays
+    """A tree's arrays by name, with those that each rank saved for itself."""
+    return {name: leaf for name, leaf in named_leaves(tree) if isinstance(leaf, Array)}
 
 
 def numeric(arrays: Mapping[str, Array]) -> list[Array]:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _SUMMARY_BYTES = 32  # for each element of a result
 _WAITING_BYTES = 64 << 20  # the most that the summaries of windows take before they are merged
-# That is at most 256 windows at a time, which would leave most of a cluster idle.
+# `batched` fits at most 256 windows in that, which would leave most of a cluster idle.
 _MORE_ON_A_CLUSTER = 32
 # A thread's buffers take up to 35 MiB, or 50 for a view, and all must fit in 256.
 _MOST_THREADS, _MOST_THREADS_FOR_VIEWS = 6, 4

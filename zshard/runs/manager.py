@@ -18,7 +18,6 @@ from zshard.errors import (
     nearest,
     warn,
 )
-from zshard.geometry.sharding import is_count
 from zshard.loading.load import Keywords as LoadKeywords
 from zshard.loading.load import load_sharded
 from zshard.loading.peers import Peers, peers_in
@@ -30,7 +29,7 @@ from zshard.runs.latest import load_agreed, load_latest
 from zshard.runs.policy import Policy
 from zshard.runs.removal import clear_if_damaged, delete_step
 from zshard.runs.retention import Retention
-from zshard.runs.schedule import Schedule
+from zshard.runs.schedule import Schedule, checked_step
 from zshard.runs.stats import RunStats
 from zshard.runs.stats_reading import run_stats
 from zshard.saving.report import SaveReport
@@ -102,7 +101,7 @@ class CheckpointManager:
 
     def path(self, step: int) -> str:
         """Where a step is, or would be, saved."""
-        return self._run.path(_number(step))
+        return self._run.path(checked_step(step))
 
     def steps(self) -> list[int]:
         """The committed steps, in order."""
@@ -187,7 +186,7 @@ class CheckpointManager:
 
         One rank may call it, or all. A step that is not there is no error.
         """
-        step = _number(step)
+        step = checked_step(step)
         self._run.store.require_writable()
         saver.settle()
         self._retention.forget(step)
@@ -233,7 +232,7 @@ class CheckpointManager:
             raise UnsupportedValueError(f"fallback= takes True or False, not {fallback!r}")
         saver.settle()
         if step is not None:
-            step = _number(step)
+            step = checked_step(step)
         if fallback:
             return load_sound(self._run, self._damage, peers, state, step, given)
         return load_agreed(self._run, peers, state, step, given)
@@ -261,7 +260,7 @@ class CheckpointManager:
             run.path(step),
             state,
             Keywords.among(keywords),
-            check=partial(_number, step),  # so that a bad step fails on every rank
+            check=partial(checked_step, step),  # so that a bad step fails on every rank
             before_writing=lambda: clear_if_damaged(
                 run, damage, int(step), overwrite=bool(keywords["overwrite"])
             ),
@@ -269,12 +268,6 @@ class CheckpointManager:
             metrics=metrics,
             default_base=base if self._incremental else None,
         )
-
-
-def _number(step: int) -> int:
-    if not is_count(step):
-        raise UnsupportedValueError(f"a step is a whole number from 0, not {step!r}")
-    return int(step)
 
 
 def _base(run: RunFolder, damage: Damage) -> str | None:

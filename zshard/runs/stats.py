@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from zshard.browse.display import Display, Shown, count
 from zshard.browse.plots.stats import plot_by_step
-from zshard.browse.stats import Kind, Stats, data_frame, format_number, has_nan
+from zshard.browse.stats import (
+    FEW_TENSORS,
+    Kind,
+    Stats,
+    data_frame,
+    format_number,
+    has_nan,
+    worth_drawing,
+)
 from zshard.errors import UnknownNameError, ZshardError, listing
 
 if TYPE_CHECKING:
@@ -66,12 +74,13 @@ class RunStats(Shown, Mapping[int, Stats]):
         """Draw a statistic by step, with a line for each tensor and a cross for a non-finite step.
 
         The tensors whose norms grew most are coloured and named. So are all, if there are few.
+        Among many tensors, integers and single numbers get no line.
         """
-        names = list(dict.fromkeys(name for stats in self.values() for name in stats))
-        if len(names) > _GROWING_WEIGHTS + _GROWING_MOMENTS:
-            names = [growth.name for growth in self._growing]
+        kinds = {name: kind for stats in self.values() for name, kind in stats._kinds.items()}
+        names = worth_drawing(kinds)
+        coloured = names if len(names) <= FEW_TENSORS else [growth.name for growth in self._growing]
         marked = self._diverged or ({min(self): self._masks} if self._masks else {})
-        return plot_by_step(self, statistic, ax, names, marked)
+        return plot_by_step(self, statistic, ax, names, coloured, marked)
 
     def to_pandas(self) -> pandas.DataFrame:
         """A row for each step and name, and a column for each statistic."""
@@ -108,8 +117,7 @@ class RunStats(Shown, Mapping[int, Stats]):
         norms: dict[tuple[str, Kind], list[tuple[int, float]]] = {}
         for step, stats in self.items():
             for name, kind in stats._kinds.items():
-                is_counter = kind.dtype.family in ("bool", "int") or math.prod(kind.shape) == 1
-                if not is_counter and 0 < (norm := stats[name].norm) < math.inf:
+                if kind.has_trend and 0 < (norm := stats[name].norm) < math.inf:
                     norms.setdefault((name, kind), [(step, norm)])[1:] = [(step, norm)]
         weights: list[Growth] = []
         moments: list[Growth] = []
@@ -127,13 +135,13 @@ class RunStats(Shown, Mapping[int, Stats]):
         if self._diverged:
             step, names = next(iter(self._diverged.items()))
             title = f"NaN or infinity from step {step}"
-            facts += [("first", names[0]), ("not finite in it", self[step]._holding(names[0]))]
-            spread = (f"{len(names):,} at {step}" for step, names in self._diverged.items())
-            facts.append(("non-finite tensors", _first_few(list(spread))))
-            before = max((earlier for earlier in self if earlier < step), default=None)
-            facts.append(("last step before", "none" if before is None else before))
+            if finite := [earlier for earlier in self if earlier < step]:
+                facts.append(("finite up to", f"step {max(finite)}"))
+            facts += self[step]._as_first(names[0])
+            spread = [f"{len(names):,} at step {step}" for step, names in self._diverged.items()]
+            facts.append(("tensors affected", ", ".join(spread[:4]) + ", …" * (len(spread) > 4)))
         elif self._masks:
-            title = "No NaN, and only infinities that the first step has"
+            title = "No NaN, but infinities from the first step on"
         if self._masks:
             facts.append(("infinite from the start", listing(self._masks, 3)))
         if self._damaged:
@@ -149,7 +157,3 @@ class RunStats(Shown, Mapping[int, Stats]):
         ]
         header = ["fastest-growing norms", "growth", "norm", "steps"]
         return Display(title, [*facts, *self[max(self)]._notes()], header, rows)
-
-
-def _first_few(items: list[str]) -> str:
-    return ", ".join(items[:4]) + ", …" * (len(items) > 4)

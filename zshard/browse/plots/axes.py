@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from zshard.errors import needing_extra
+from zshard.errors import UnsupportedValueError, needing_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -12,10 +12,14 @@ if TYPE_CHECKING:
 
 def axes_or_new(ax: Axes | None, height: float) -> Axes:
     """The caller's axes, or those of a new figure that is `height` inches high."""
-    if ax is not None:
-        return ax
     with needing_extra("plot", "a plot"):
-        import matplotlib.pyplot as plt
+        import matplotlib.axes
+    if isinstance(ax, matplotlib.axes.Axes):
+        return ax
+    if ax is not None:
+        raise UnsupportedValueError(f"ax= takes one matplotlib Axes, not a {type(ax).__name__}")
+    import matplotlib.pyplot as plt
+
     return plt.subplots(figsize=(7, height), layout="constrained")[1]
 
 

@@ -56,6 +56,13 @@ def _extent(values: NDArray, axes: Axes) -> Summary:
     return Extent(low.astype(np.float64), high.astype(np.float64), total, nans, infinities)
 
 
+def _from_counts(values: NDArray, counts: NDArray) -> Summary:
+    values = real(values)
+    low, high, *_ = _extent(values, (0,))
+    terms = np.where(np.isfinite(values), values, 0), np.isnan(values), np.isinf(values)
+    return low, high, *((each * counts).sum(keepdims=True) for each in terms)
+
+
 def _merge(first: Summary, second: Summary) -> Summary:
     functions = np.minimum, np.maximum, np.add, np.add, np.add
     return tuple(function(a, b) for function, a, b in zip(functions, first, second, strict=True))
@@ -63,7 +70,7 @@ def _merge(first: Summary, second: Summary) -> Summary:
 
 def extent_of(array: Array, axes: Axes) -> Extent:
     """Along some axes of an array that has elements."""
-    summary = summarise(array, Reduction(_extent, _merge), axes)
+    summary = summarise(array, Reduction(_extent, _merge, _from_counts), axes)
     return Extent(*(each.squeeze(axes) for each in summary))
 
 

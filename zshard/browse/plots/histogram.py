@@ -11,7 +11,7 @@ import numpy as np
 from zshard.browse.plots.axes import axes_or_new, set_title
 from zshard.browse.plots.extents import Scale, drawable, extent_of, real, scale_of, title_of
 from zshard.engine.array import Array
-from zshard.engine.reducing import SUM, Axes, Reduction, Summary, summarise
+from zshard.engine.reducing import SUM, Reduction, Summary, summarise
 from zshard.engine.scratch import NDArray
 from zshard.errors import UnsupportedValueError
 from zshard.geometry.sharding import is_count
@@ -44,7 +44,9 @@ def hist(
         bins = math.ceil((high - low + 1) / width)
         scale = scale._replace(low=low - 0.5, high=low - 0.5 + bins * width)
         ax.locator_params("x", integer=True, min_n_ticks=1)
-    (counts,) = summarise(values, Reduction(partial(_counts, scale, bins), SUM.merge), axes)
+    binned = partial(_binned, scale, bins)
+    reduction = Reduction(lambda part, _: binned(part, None), SUM.merge, binned)
+    (counts,) = summarise(values, reduction, axes)
     edges = np.linspace(scale.low, scale.high, bins + 1)
     ax.stairs(counts.item(), edges, fill=True)
     # On a logarithmic scale, one outlier shows beside a billion other values.
@@ -52,9 +54,10 @@ def hist(
     return ax
 
 
-def _counts(scale: Scale, bins: int, values: NDArray, axes: Axes) -> Summary:
+def _binned(scale: Scale, bins: int, values: NDArray, counts: NDArray | None) -> Summary:
     """A summary has one element here, so that element is the array of counts."""
-    summary = np.empty((1,) * len(axes), object)
+    summary = np.empty((1,) * values.ndim, object)
     in_units = np.divide(real(values), scale.unit, dtype=np.float64)
-    summary[(0,) * len(axes)] = np.histogram(in_units, bins, (scale.low, scale.high))[0]
+    binned, _ = np.histogram(in_units, bins, (scale.low, scale.high), weights=counts)
+    summary[(0,) * values.ndim] = binned
     return (summary,)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from zshard.browse.display import count, printable
 from zshard.browse.layer_order import layer_and_role
@@ -27,7 +26,10 @@ _MOST_TICKS = 32
 _LABEL = 44
 _WIDE_RANGE = 30  # values that span more than this get a logarithmic axis
 _LARGEST = 1e100  # beyond this, or its inverse, the arithmetic of ticks may overflow
-_DECADES = 12  # the most that such an axis shows on each side of zero
+_FEW = 0.05  # negative values this rare do not get half of a logarithmic axis
+_DECADES = 12  # the most that such an axis shows on each side of zero, where it has both
+
+_Axis = Literal["x", "y"]
 
 
 def plot_by_layer(
@@ -53,9 +55,9 @@ def plot_by_layer(
         if dots[role]:
             (line,) = ax.plot(*zip(*dots[role], strict=True), "o", color=colour, ms=size, mew=0)
             legend[role or "other"] = line
-    if marked := sorted({rows[places[name][0]] for name in records if records[name].nonfinite}):
-        legend["NaN or infinity"] = _crosses(ax, [1] * len(marked), marked, along="y")
-    _scale(ax, "x", [value for points in dots.values() for value, _ in points])
+    legend |= _scale(ax, "x", [dot for group in dots.values() for dot in group])
+    if marked := {rows[places[name][0]] for name in records if records[name].nonfinite}:
+        legend["NaN or infinity"] = _on_frame(ax, "x", 1, marked, "x", _RED)
     ticks = range(0, len(layers), math.ceil(len(layers) / _MOST_TICKS) or 1)
     labels = [printable(layers[row], _LABEL) for row in ticks]
     ax.set_yticks(ticks, labels, parse_math=False, fontsize=7)
@@ -69,16 +71,16 @@ def plot_by_step(
     run: Mapping[int, Mapping[str, TensorStats]],
     statistic: str,
     ax: Axes | None,
+    names: Sequence[str],
     highlighted: Sequence[str],
     nonfinite: Mapping[int, Sequence[str]],
 ) -> Axes:
-    """A line for each tensor. `nonfinite` has the names to mark, for the steps that have any."""
+    """A line for each of `names`. `nonfinite` has the names to mark, by step."""
     _check(statistic)
     steps = list(run)
-    names = list(dict.fromkeys(name for records in run.values() for name in records))
     lines = {name: [_value(run[step].get(name), statistic) for step in steps] for name in names}
 
-    ax = axes_or_new(ax, 4.8)
+    ax = axes_or_new(ax, 4.6 + 0.18 * len(highlighted))  # the legend has a row for each
     legend: dict[str, Artist] = {}
     if crowd := [line for name, line in lines.items() if name not in highlighted]:
         # One line with gaps, since thousands of lines are slow to draw.
@@ -87,12 +89,13 @@ def plot_by_step(
         (legend[count(len(crowd), "other tensor")],) = ax.plot(x, y, ".-", c=_GREY, lw=0.4, ms=2)
     for name, colour in zip(highlighted, _COLOURS, strict=False):
         (legend[name],) = ax.plot(steps, lines[name], ".-", color=colour)
+    dots = [dot for line in lines.values() for dot in zip(line, steps, strict=True)]
+    legend |= _scale(ax, "y", dots)
     if nonfinite:
         first = min(nonfinite)
         ax.axvline(first, color=_RED, linestyle=":", linewidth=1)
         label = f"NaN or infinity, first in {printable(nonfinite[first][0], _LABEL)}"
-        legend[label] = _crosses(ax, list(nonfinite), [1] * len(nonfinite), along="x")
-    _scale(ax, "y", list(lines.values()))
+        legend[label] = _on_frame(ax, "y", 1, nonfinite, "x", _RED)
     ax.update_datalim([(steps[0], 1), (steps[-1], 1)], updatey=False)
     ax.autoscale_view()
     ax.locator_params(axis="x", integer=True)
@@ -117,26 +120,35 @@ def _value(record: TensorStats | None, statistic: str) -> float:
     return math.copysign(min(max(abs(value), 1 / _LARGEST), _LARGEST), value) if value else 0.0
 
 
-def _crosses(ax: Axes, x: ArrayLike, y: ArrayLike, along: str) -> Artist:
-    """On the frame, since what they mark has no value."""
-    frame = ax.get_xaxis_transform() if along == "x" else ax.get_yaxis_transform()
-    return ax.plot(x, y, "x", color=_RED, mew=1.5, transform=frame, clip_on=False, zorder=5)[0]
+def _on_frame(
+    ax: Axes, axis: _Axis, end: int, places: Iterable[int], marker: str, colour: str
+) -> Artist:
+    """Mark steps or layers at the low (0) or high (1) end of an axis that cannot show them."""
+    across = sorted(places)
+    x, y = ([end] * len(across), across) if axis == "x" else (across, [end] * len(across))
+    frame = ax.get_yaxis_transform() if axis == "x" else ax.get_xaxis_transform()
+    return ax.plot(x, y, marker, c=colour, ms=5, mew=1.5, transform=frame, clip_on=False)[0]
 
 
-def _scale(ax: Axes, axis: Literal["x", "y"], values: ArrayLike) -> None:
-    numbers = np.ravel(values)
-    sizes = np.abs(numbers[np.abs(numbers) > 0])
+def _scale(ax: Axes, axis: _Axis, dots: Sequence[tuple[float, int]]) -> dict[str, Artist]:
+    """Scale the axis of the values. Returns the legend's entry for any that it cannot show."""
+    values = np.array([value for value, _ in dots])
+    sizes = np.abs(values[np.abs(values) > 0])
     if not sizes.size or sizes.max() / _WIDE_RANGE < sizes.min():
-        return
+        return {}
     set_scale = ax.set_xscale if axis == "x" else ax.set_yscale
-    if (numbers <= 0).any():
+    if (values < 0).sum() > _FEW * sizes.size:
         least = max(np.quantile(sizes, 0.05, method="lower"), sizes.max() / 10**_DECADES)
         decades = math.log10(sizes.max() / least)  # the ticks next to zero need room
         linear = 10.0 ** math.floor(math.log10(least))
         set_scale("symlog", linthresh=linear, linscale=1 + decades / 5)
         ax.locator_params(axis=axis, numticks=7)
-    else:
-        set_scale("log")
+        return {}
+    set_scale("log", nonpositive="mask")
+    if places := {place for value, place in dots if value <= 0}:
+        label = "zero or less" if (values < 0).any() else "zero"
+        return {label: _on_frame(ax, axis, 0, places, "<" if axis == "x" else "v", "0.4")}
+    return {}
 
 
 def _finish(ax: Axes, legend: Mapping[str, Artist], columns: int) -> None:
