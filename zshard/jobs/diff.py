@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
@@ -20,11 +20,10 @@ from zshard.engine.compare import Gap, comparison_boxes, gap_in
 from zshard.engine.progress import Progress, reporting
 from zshard.engine.scheduler import Advance, Work, batched, run
 from zshard.errors import UnsupportedValueError
-from zshard.formats.contents import RankValues
+from zshard.formats.contents import named_leaves
 from zshard.geometry.box import Box
 from zshard.spec import dtypes, values
 from zshard.storage.locate import StorageOptions, second_options
-from zshard.tree import trees
 from zshard.tree.selection import Rename, Select, Selection
 from zshard.tree.trees import Tree
 
@@ -179,8 +178,8 @@ def diff(
     other_tree = theirs.with_values(selection if rename is None else Selection())
     if rename is None:
         selection.prune(other_tree)  # a pattern may match in either
-    first = dict(_named_leaves(ours.view(selection)))
-    second = dict(_named_leaves(other_tree, lambda name: name in first or selection.covers(name)))
+    first = dict(named_leaves(ours.view(selection)))
+    second = dict(named_leaves(other_tree, lambda name: name in first or selection.covers(name)))
     pairs = {name: (leaf, second[name]) for name, leaf in first.items() if name in second}
     comparable = list(dict.fromkeys(pair for pair in pairs.values() if _same_shape(*pair)))
     windows = [
@@ -208,19 +207,6 @@ def diff(
         only_in_second=[name for name in second if name not in first],
         same=[name for name, difference in found.items() if difference is None],
     )
-
-
-def _named_leaves(
-    tree: Tree, wanted: Callable[[str], bool] = lambda _: True
-) -> Iterator[tuple[str, Tree]]:
-    found = [(path, leaf) for path, leaf in trees.leaves(tree) if path or leaf]
-    for name, (_, leaf) in zip(trees.unique_names(path for path, _ in found), found, strict=True):
-        if not wanted(name):
-            continue
-        if type(leaf) is RankValues:
-            yield from _named_leaves({f"{name}@{rank}": value for rank, value in leaf.items()})
-        else:
-            yield name, leaf
 
 
 def _same_shape(first: object, second: object) -> bool:
