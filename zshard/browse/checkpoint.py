@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 def open(path: Location, *, storage_options: StorageOptions = None) -> Checkpoint:
     """Open a checkpoint in any format that `load_sharded` reads, reading only its metadata.
 
-    It needs no process group, and no torch.
+    `path` is local, or an `s3://`, `gs://`, `az://`, `hf://` or `https://` URL. Opening needs no
+    process group, and no torch.
     """
     return Checkpoint(open_contents(locate(path, storage_options)))
 

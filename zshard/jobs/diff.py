@@ -168,7 +168,7 @@ def diff(
         select: The names to compare: one or more patterns, or a function of the name.
         rename: Maps the first's names to the second's, as a function or a dict of prefixes.
         client: A `distributed.Client` whose workers do the work, instead of this process's threads.
-        storage_options: Settings and credentials for the first's object store.
+        storage_options: Settings and credentials for the first's URL.
         dst_storage_options: The same for the second. By default, `storage_options`.
         progress: True for a bar, or a function of bytes done and bytes in all.
     """

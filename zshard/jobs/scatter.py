@@ -56,7 +56,7 @@ def scatter(
         dtype: The type to cast floating-point weights to, or a dict from patterns to types.
             Step counts, settings, and quantized weights with their scales stay as they are.
         framework: `"numpy"` or `"torch"`. By default, as saved, or NumPy on a worker with no torch.
-        storage_options: Settings and credentials for an object store.
+        storage_options: Settings and credentials for a URL.
     """
     if client is None:
         raise UnsupportedValueError("scatter needs client=; for one process, use load_sharded")

@@ -53,6 +53,7 @@ def load_sharded(
 
     Args:
         path: A checkpoint in any format that zshard reads, or an opened or derived `Checkpoint`.
+            A path is local, or an `s3://`, `gs://`, `az://`, `hf://` or `https://` URL.
         state: What to load into, of the kinds that `save_sharded` takes.
         strict: False to skip missing and unknown names, with a warning.
         select: The stored names to load: one or more patterns, or a function of the name.
@@ -69,7 +70,7 @@ def load_sharded(
             to types. Step counts, settings, and quantized weights with their scales stay as they
             are.
         framework: `"numpy"` or `"torch"` for new tensors; by default, each is as it was saved.
-        storage_options: Settings and credentials for an object store.
+        storage_options: Settings and credentials for a URL.
         progress: True for a bar, or a function of bytes done and bytes in all.
         collective: True if all ranks of `group` make this call. They then load the same save, read
             once what several of them need, and succeed or raise together.
