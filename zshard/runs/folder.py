@@ -44,6 +44,10 @@ class RunFolder:
     def path(self, step: int) -> str:
         return f"{self.store.url}/{step}"
 
+    def source(self, step: int) -> str:
+        """The path to read a step from. It may hold a signature, so it is never shown."""
+        return self.path(step) + self.store.query
+
     def child(self, step: int) -> Store:
         return self.store.child(str(step))
 

@@ -31,7 +31,7 @@ def load_latest(run: RunFolder, state: object, keywords: dict[str, Any]) -> obje
     touched: Step | None = None  # the last step whose values may be in the state
     while True:
         try:
-            loaded = load_sharded(run.path(step.number), state, **keywords)
+            loaded = load_sharded(run.source(step.number), state, **keywords)
             if not _may_be_foreign(run, step.number):
                 break
             touched = step
@@ -63,7 +63,7 @@ def load_agreed(
     peers.require_same_step(step, fallback=False)
     if (number := step) is None:
         number = peers.from_first_rank(_Latest, lambda: _Latest(_latest(run).number)).number
-    loaded = load_among(peers, run.path(number), state, given)
+    loaded = load_among(peers, run.source(number), state, given)
     if step is None and _may_be_foreign(run, number):
         raise _gone(run, number, "a collective load does not start again")
     return loaded

@@ -215,7 +215,7 @@ class CheckpointManager:
         saver.settle()
         if step is None:
             return load_latest(self._run, state, keywords)
-        return load_sharded(self.path(step), state, **keywords)
+        return load_sharded(self._run.source(checked_step(step)), state, **keywords)
 
     def _load_among(
         self,

@@ -72,6 +72,7 @@ class Store(ABC):
     url: str
     is_folder = False  # if so, `url` is its path, and the kernel may use its files directly
     is_writable = True
+    query = ""  # what follows `url` in a request, with its `?`. It may be a secret
     hub_id: str | None = None  # its path as it was given, if that could name a model on the hub
     read_threads: int
     write_threads: int

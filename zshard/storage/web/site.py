@@ -44,7 +44,7 @@ class _Site:
     def __init__(
         self, origin: str, path: Path, query: str, is_folder: bool, options: Mapping[str, Any]
     ) -> None:
-        self.server, self.path, self._query = Server(origin, options, "headers"), path, query
+        self.server, self.path, self.query = Server(origin, options, "headers"), path, query
         if not isinstance(headers := options.get("headers") or {}, Mapping):
             raise UnsupportedValueError("the option 'headers' takes a dict")
         self._headers, self._opening = dict(headers), uuid.uuid4().hex
@@ -63,7 +63,7 @@ class _Site:
     def _address(self, path: Path) -> Address:
         """A signature covers the path as it was spelled, so that part is not encoded again."""
         shared = max(n for n in range(len(path) + 1) if path[:n] == self.path[:n])
-        base = f"{self.server.origin}/{'/'.join(path[:shared])}{self._query}"
+        base = f"{self.server.origin}/{'/'.join(path[:shared])}{self.query}"
         return Address(base, "/".join(map(unquote, path[shared:])), self._headers)
 
     def get(self, path: Path, span: Range) -> memoryview:
@@ -90,7 +90,7 @@ class _Site:
         With no ETag and no time, a change need not show, so no two openings agree on a version.
         """
         doubt = "" if stamp.etag or stamp.modified else self._opening
-        return hashlib.sha256(repr((stamp, self._query, doubt)).encode()).hexdigest()
+        return hashlib.sha256(repr((stamp, self.query, doubt)).encode()).hexdigest()
 
     def look_for(self, paths: Iterable[Path]) -> None:
         def ask(path: Path) -> None:
@@ -108,7 +108,7 @@ class _Site:
 class SiteStore(ReadOnlyStore):
     def __init__(self, site: _Site, path: Path) -> None:
         self._site, self._path = site, path
-        self.url = site.url(path)
+        self.url, self.query = site.url(path), site.query
 
     def _at(self, key: str) -> Path:
         path, given = (*self._path, *map(quote, key.split("/"))), self._site.path
