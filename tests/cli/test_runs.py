@@ -335,6 +335,6 @@ def test_commands_read_a_web_server_and_refuse_to_change_it(command, tmp_path):
         for line in ("inspect {}", "ls {}", "stats {}", "cp {} copy", "average {} copy -o mean"):
             command(line.format(step))
         assert command(f"diff {step} mean --json")["equal"]
-        assert "lists no folder" in command(f"du {step}", 2)
+        assert command(f"du {step} --json")["bytes"] == command("du www/run/1 --json")["bytes"]
         for line in ("rm {}", "prune {} --keep-last 1", "cp www/run {}", "average copy -o {}"):
             assert "is read-only" in command(line.format(f"{site.url}/run"), 2)
