@@ -17,6 +17,7 @@ from tests.services import free_port
 from tests.support import assert_same, files_in, noise
 from tests.web import everything_shown, write_model
 from zshard.cli.main import main
+from zshard.formats.given_files import FileReader
 from zshard.storage.locate import locate
 
 URL = "hf://org/model"
@@ -162,6 +163,14 @@ def test_a_repo_of_several_formats_opens_as_its_folder_does(hub, tmp_path):
     assert list(zshard.open(f"{URL}/pytorch_model.bin")) == ["stale"]
 
 
+def test_files_come_from_a_repo_without_the_options_of_a_bucket_of_its_name(model):
+    options = {"key": "k", "secret": "s", "region": "r"}
+    known = [(locate("s3://org/output", options), options)]
+    reader = FileReader(known, lambda name: name.startswith("config"))
+    for files in (URL, f"{URL}/conf*", f"{URL}/config.json"):
+        assert reader.read(files) == {"config.json": (model / "config.json").read_bytes()}
+
+
 def test_foreign_zarr_is_refused(hub, tmp_path):
     zarr.create_array(tmp_path / "repo", name="w", data=np.ones(3))
     hub.commit(tmp_path / "repo")
@@ -299,7 +308,8 @@ def test_a_bare_id_gets_a_hint_and_no_request(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(zshard.CheckpointNotFoundError, match="give 'hf://org/model@v1'"):
         zshard.open("org/model@v1")
-    for path in ["run/100", "./org/model", tmp_path / "org/model"]:
+    write_model(tmp_path / "mine" / "base", TENSORS)
+    for path in ["run/100", "mine/tuned", "./org/model", tmp_path / "org/model"]:
         with pytest.raises(zshard.CheckpointNotFoundError) as raised:
             zshard.open(path)
         assert "hf://" not in str(raised.value)

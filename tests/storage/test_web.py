@@ -1,6 +1,7 @@
 """https:// sources, over plain HTTP on a loopback port."""
 
 import json
+import math
 import os
 import re
 from datetime import timedelta
@@ -16,6 +17,7 @@ from tests.services import free_port
 from tests.support import assert_same, files_in, flip_bit, noise
 from tests.web import Site, everything_shown, write_model
 from zshard.cli.main import main
+from zshard.storage.clients import history_of
 
 TENSORS = {f"layers.{n}.weight": noise((64, 32), seed=n) for n in range(4)}
 OTHERS = {name: value[::-1].copy() for name, value in TENSORS.items()}
@@ -111,6 +113,27 @@ def test_jobs_read_a_signed_url(site, url, path, where):
     assert_same(load(path), TENSORS)
 
 
+def test_a_manager_loads_a_step_with_the_signature_and_hides_it(site):
+    zshard.save_sharded(site.root / "run" / "1", TENSORS)
+    site.interfere = lambda request: None if request.query == QUERY else (403, {}, b"")
+    manager = zshard.CheckpointManager(f"{site.url}/run?{QUERY}")
+    for collective in (False, True):
+        assert_same(manager.load(step=1, framework="numpy", collective=collective), TENSORS)
+    assert "s3cr" not in repr([manager, manager.path(1)])
+
+
+def test_files_takes_a_signed_url_of_a_file_and_nothing_that_needs_a_listing(site, url, path):
+    (site.root / "my notes.txt").write_bytes(b"notes")
+    site.interfere = lambda request: None if request.query == QUERY else (403, {}, b"")
+    zshard.save_sharded(path, {}, files=(notes := f"{site.url}/my%20notes.txt?{QUERY}"))
+    assert dict(zshard.open(path).files) == {"my notes.txt": b"notes"}
+    lacking = [f"{site.url}/{name}?{QUERY}" for name in ("", "model", "model/*.json", "gone.txt")]
+    for files in [*lacking, {"notes.txt": notes}]:
+        with pytest.raises(zshard.ZshardError, match="each file's URL|like a path") as raised:
+            zshard.save_sharded(path, {}, files=files, overwrite=True)
+        assert "s3cr" not in everything_shown(raised.value)
+
+
 def test_the_command_reads_a_url_and_hides_its_query(site, capsys):
     zshard.save_sharded(site.root / "c", TENSORS)
     for verb in ["inspect", "verify", "ls", "du"]:
@@ -204,11 +227,15 @@ def test_urls_that_differ_only_in_their_query_are_different_sources(site):
     assert_same(two.compute(), OTHERS["layers.0.weight"])
 
 
-def test_passing_faults_are_retried(site, url):
-    faults = iter([site.hanging_up, None, lambda _: (503, {}, b""), lambda _: (429, {}, b"")])
+def test_passing_faults_are_retried_and_a_long_wait_is_told_once(site, url, caplog, monkeypatch):
+    monkeypatch.setattr("zshard.storage.web.server._SILENT_SECONDS", 0)
+    monkeypatch.setattr(history_of(site.url, None), "last_warning", -math.inf)
+    faults = iter([lambda _: (429, {}, b""), None, site.hanging_up, lambda _: (503, {}, b"")])
     site.interfere = lambda request: (fault := next(faults, None)) and fault(request)
     assert_same(load(url), TENSORS)
     assert next(faults, "spent") == "spent"
+    (message,) = caplog.messages
+    assert re.fullmatch("still trying after .* rate limit was reached", message)
 
 
 @pytest.mark.parametrize(

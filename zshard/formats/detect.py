@@ -192,13 +192,11 @@ def _not_found(store: Store) -> CheckpointNotFoundError:
             f"{store.where()} is not {_FORMATS}, or its save never finished. "
             f"It holds {listing(sorted(folders + files), 5)}"
         )
-    hint = ""
+    hint, beside = "", []
     with suppress(StorageError):
         parent, name = store.split()
-        hint = nearest(
-            name,
-            sorted(n for names in parent.entries() for n in names if n[:1] != "." and n != name),
-        )
-    if store.hub_id and not hint:
+        beside = sorted(n for names in parent.entries() for n in names if n[:1] != ".")
+        hint = nearest(name, [other for other in beside if other != name])
+    if store.hub_id and not beside:
         hint = f"; for a model on the Hugging Face Hub, give {'hf://' + store.hub_id!r}"
     return CheckpointNotFoundError(f"there is no checkpoint at {store.where()}{hint}")

@@ -20,6 +20,7 @@ Content: TypeAlias = bytes | bytearray | memoryview | io.BytesIO | str | os.Path
 Files: TypeAlias = Mapping[str, Content] | Location | Iterable[Location] | None
 
 _WILDCARD = re.compile(r"[*?[]")
+_ON_A_WEB_SERVER = re.compile("https?://", re.IGNORECASE)
 _Found = Iterator[tuple[str, bytes]]
 
 
@@ -71,6 +72,9 @@ class FileReader:
             yield from ((f"{name}/{below}", data) for below, data in self._several(path))
 
     def _at(self, path: str) -> _Found:
+        if _ON_A_WEB_SERVER.match(path):
+            yield self._download(path)
+            return
         folder, name = os.path.split(path)
         copies = {self._file(path), None if folder else self._elsewhere(name)}
         if len(found := [data for data in copies if data is not None]) > 1:
@@ -80,6 +84,16 @@ class FileReader:
             )
         yield from [(name, found[0])] if found else self._several(path)
 
+    def _download(self, url: str) -> tuple[str, bytes]:
+        """Its `?` starts a query, which is no glob and may be a secret."""
+        store, name = (file := self._locate(url)).split()
+        if not name or not store.has(name):
+            raise CheckpointNotFoundError(
+                f"files= names {file.where()}, which is not a file. A web server lists no folder, "
+                "so give each file's URL"
+            )
+        return name, read_file(store, name)
+
     def _locate(self, folder: str) -> Store:
         return locate(folder or ".", self._options.get(_bucket(folder)))
 
@@ -87,8 +101,9 @@ class FileReader:
         folder, name = os.path.split(path)
         if not name or folder.endswith(":") or ("://" in folder and _WILDCARD.search(path)):
             return None
-        store = self._locate(folder)
-        return read_file(store, name) if store.has(name) else None
+        # The last level of a URL may be a part of a repo's name.
+        store, name = self._locate(path).split() if "://" in path else (self._locate(folder), name)
+        return read_file(store, name) if name and store.has(name) else None
 
     def _several(self, path: str) -> _Found:
         """The files in a folder, or those that a glob matches, named from where it starts."""
@@ -146,8 +161,9 @@ def require_allowed(names: Iterable[str], arrays: Sequence[str] = ()) -> None:
 
 
 def _bucket(url: str) -> str | None:
-    """Whatever the scheme's spelling."""
-    return url.split("/")[2] if "://" in url else None
+    """Whatever an object store's scheme. An organisation on the hub may have a bucket's name."""
+    found = re.match(r"(?:(hf://|https?://)|\w+://)([^/?#]*)", url, re.IGNORECASE)
+    return found and f"{found[1] or ''}{found[2]}".lower()
 
 
 def _text_of(path: object) -> str:
@@ -168,10 +184,12 @@ def _is_like_a_path(text: str, extension: str) -> bool:
 
 def _bytes_of(name: str, content: object) -> bytes:
     if isinstance(content, str):
-        if _is_like_a_path(content, os.path.splitext(name)[1]):
+        is_url = _ON_A_WEB_SERVER.match(content) and not re.search(r"\s", content)
+        text = content.partition("?")[0] if is_url else content
+        if _is_like_a_path(text, os.path.splitext(name)[1]):
             raise UnsupportedValueError(
-                f"files= gives {name!r} the text {content!r}, which looks like a path; pass a "
-                "pathlib.Path to copy a file, or bytes to store this text"
+                f"files= gives {name!r} the text {text!r}, which looks like a path; pass a "
+                "pathlib.Path to copy a file, a URL in a list, or bytes to store this text"
             )
         try:
             content = content.encode()

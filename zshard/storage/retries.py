@@ -98,6 +98,7 @@ class History:
 
     answered: bool = False
     last_outage: float = -math.inf  # by time.monotonic()
+    last_warning: float = -math.inf
     region: str | None = None
 
     def note_trouble(self, began: float, until: float) -> None:

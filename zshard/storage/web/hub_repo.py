@@ -194,9 +194,7 @@ class Repo:
                 f"the hub has no {repo}{at}. If it is private, {_SIGN_IN}"
             )
         elif status == 429:
-            reason = (
-                f"the hub's rate limit was reached; try again later. For a higher one, {_SIGN_IN}"
-            )
+            reason = f"the hub's rate limit was reached. For a higher one, {_SIGN_IN}"
         elif status is not None:
             advice = f"; check that your token may read it, or {_SIGN_IN}" * (status in (401, 403))
             reason = f"the hub answered {answer(status)}{advice}"

@@ -5,7 +5,9 @@ No message quotes a request's URL or a reply's body, since either may hold a sig
 
 from __future__ import annotations
 
+import logging
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -25,6 +27,9 @@ from zshard.storage.store import Range
 
 T = TypeVar("T")
 
+_log = logging.getLogger("zshard")
+_SILENT_SECONDS = 5.0  # how long a request is retried before a warning says so
+_WARNING_SECONDS = 60.0  # the least between two warnings about one server
 _REQUESTS_AT_ONCE = 10  # for one thread, as obstore makes of an object store
 _MARKUP = re.compile(rb"\s*<[!?a-zA-Z][-\w]")
 _NO_LENGTH = "Content-Length Header missing"
@@ -95,11 +100,19 @@ class Server:
     def retrying(self, requests: Sequence[Callable[[], T]]) -> list[T]:
         """Make some requests at once, and again those that meet a passing fault."""
         done: dict[int, T] = {}
+        began, trouble = time.monotonic(), ""
 
         def make(number: int) -> None:
-            done[number] = requests[number]()
+            nonlocal trouble
+            try:
+                done[number] = requests[number]()
+            except Setback as setback:
+                trouble = str(setback)
+                raise
 
         def attempt(_: Fault | None) -> None:
+            if trouble:
+                self._say_retrying(trouble, began)
             left = [number for number in range(len(requests)) if number not in done]
             if len(left) == 1:
                 return make(left[0])
@@ -113,6 +126,12 @@ class Server:
             doubt = "" if self.history.answered else ". It has never answered, so check the address"
             raise StorageError(f"{error}{doubt}") from None
         return [done[number] for number in range(len(requests))]
+
+    def _say_retrying(self, trouble: str, began: float) -> None:
+        now, history = time.monotonic(), self.history
+        if now - began >= _SILENT_SECONDS and now - history.last_warning >= _WARNING_SECONDS:
+            history.last_warning = now
+            _log.warning("still trying after %.0f s: %s", now - began, trouble)
 
     def get(self, address: Address, span: Range, where: str) -> Reply:
         """One try at a range. Raises EOFError if it starts past the end of the file."""
@@ -197,7 +216,7 @@ def _translated(error: BaseException, where: str) -> Exception:
     if fault.status == 416:
         return EOFError()
     if fault.status == 429:
-        reason = "the server's rate limit was reached; try again later"
+        reason = "the server's rate limit was reached"
     elif fault.status is not None:
         reason = f"the server answered {answer(fault.status)}"
     elif _NO_LENGTH in text:
