@@ -108,6 +108,17 @@ def test_3000_tensors_fold_into_a_few_rows(path):
     assert "… and 2,700 more rows" in unfolded
 
 
+def test_a_plan_lists_its_patterns_apart_from_the_tensors(path):
+    zshard.save_sharded(path, {name: np.ones((4, 2)) for name in ("a.0", "a.1", "b")})
+    plan = zshard.open(path).plan(zshard.Sharding({"x": 2}, {"a.*": ["x"]}))
+    assert [row[:5] for row in plan._display().rows] == [
+        ["a.{0,1}", 2, ["x"], "4 × 2", "2 × 2"],
+        ["b", 1, "replicated", "4 × 2", "4 × 2"],
+    ]
+    assert re.search(r"a\.\* +\['x'\] for 2 tensors", repr(plan))
+    assert "a.*['x']2" in Page(plan._repr_html_()).text
+
+
 def test_a_long_section_leaves_rows_for_the_others():
     sizes = {"long": 1000, "short": 4, "longer": 2000}
     sections = [Section(title, "", [[title]] * size) for title, size in sizes.items()]
@@ -192,7 +203,7 @@ def test_plots_show_the_grid_and_the_target_shards(path):
     )
     plan = checkpoint.plan(zshard.Sharding({"dp": 2, "tp": 2}, {"w": [None, None, "tp"]}))
     labels = {text.get_text(): text.get_position() for text in plan.plot("w").texts}
-    assert labels == {"rank 0 +1": (2, 5), "rank 1 +1": (6, 5)}
+    assert labels == {"rank 0\n+1 more": (2, 5), "rank 1\n+1 more": (6, 5)}
     assert plan.plot("bias").get_xlim() == (0, 3)
     with pytest.raises(zshard.UnsupportedValueError, match="nothing to draw"):
         checkpoint["s"].plot()

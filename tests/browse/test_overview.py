@@ -102,6 +102,9 @@ FP8 = ml_dtypes.float8_e4m3fn
         ({"a.weight": ones(4, 4), "a.position_ids": ones(9, dtype="int64")}, "16"),
         ({"a.weight": ones(4, 4), "a.table": ones(5)}, "at most 21"),
         ({"a.weight": ones(4, 4), "attn.bias": ones(1, 1, 3, 3)}, "at most 25"),
+        ({"a.weight": ones(4, 4), "attn.bias": ones(1, 1, 3, 3, dtype="uint8")}, "16"),
+        ({"a.weight": ones(4, 4), "experts.down_proj": ones(2, 2, 2)}, "24"),
+        ({"shared.weight": ones(4, 4), "embed_tokens.weight": ones(4, 4)}, "at most 32"),
         ({"a.weight": ones(4, 4), "criterion.weight": ones(2)}, "at most 18"),
         ({"a.weight": ones(4, 4, dtype=FP8), "a.weight_scale_inv": ones(2, 2)}, "16"),
         ({"model": {"a.qweight": ones(4, 4, dtype="int32"), "a.scales": ones(4)}}, PACKED),
@@ -126,7 +129,8 @@ def test_a_count_of_parameters_is_right_or_says_less(path, state, parameters):
         ({"loader": {"step": 3}, "hyper_parameters": {"lr": 0.1}}, {}, None, None),
         ({"step": True, "lr": "high"}, {"step": 10**400}, None, None),
         ({"step": ones(2), "iteration": 1.5}, {}, None, None),
-        ({"scheduler": {"_last_lr": [0.25, 0.25]}}, {}, None, "0.25"),
+        ({"step": 3, "global_step": 503}, {}, "503 (global_step)", None),
+        ({"s": {"_last_lr": [0.25], "_schedulers": [{"_last_lr": [1.0]}]}}, {}, None, "0.25"),
         ({"opt": {"param_groups": [{"lr": np.array(0.5)}, {"lr": None}]}}, {}, None, "0.5"),
         (
             {"opt": {"param_groups": [{"lr": n / 8} for n in range(1, 500)]}},  # a large value
@@ -141,11 +145,39 @@ def test_the_step_and_learning_rate(path, state, attrs, step, rate):
     assert (found.get("step"), found.get("learning rate")) == (step, rate)
 
 
+@pytest.mark.parametrize(
+    ("logs", "rate"),
+    [
+        (
+            [{"step": n, "learning_rate": n / 100} for n in (10, 20)] + [{"step": 25, "loss": 1}],
+            "0.2 (logged at step 20)",
+        ),
+        ([], None),
+        ([{"step": 1, "learning_rate": "high"}], None),
+        ([None], None),
+    ],
+)
+def test_a_trainer_folders_rate_is_the_last_that_was_logged(path, logs, rate):
+    files = {"trainer_state.json": json.dumps({"log_history": logs}).encode()}
+    assert saved(path, {"w": ones(1)}, files=files).get("learning rate") == rate
+
+
+def test_a_few_values_tell_an_output_layer_from_a_copy_of_the_embedding(tmp_path, s3):
+    rng = np.random.default_rng(0)
+    state = {name: rng.random((1024, 320)) for name in ("embed.weight", "lm_head.weight")}
+    zshard.save_sharded(tmp_path / "native", state)
+    zshard.export(tmp_path / "native", s3.url, storage_options=s3.options)
+    assert facts(tmp_path / "native")["parameters"] == facts(s3.open())["parameters"] == "655,360"
+    np.savez_compressed(tmp_path / "inflated.npz", **state)
+    assert facts(tmp_path / "inflated.npz")["parameters"] == "at most 655,360"
+
+
 def test_the_stored_size_is_shown_where_it_is_quick_to_find(place, monkeypatch):
     place.save({"w": ones(4096), "v": ones(4)}, compression="zstd", layout="plain")
     checkpoint = place.open()
     size = format_bytes(checkpoint.stored_bytes)
     assert facts(checkpoint)["stored"] == f"{size}, plain layout, zstd"
+    assert facts(checkpoint)["format"] == "zshard"
     monkeypatch.setattr(overview, "_MOST_FILES", 3)
     monkeypatch.setattr(overview, "_MOST_OBJECTS", 3)
     monkeypatch.setattr(ObjectStore, "statuses", lambda _: pytest.fail("it listed the store"))

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from zshard.browse import markup
-from zshard.browse.folding import fold as fold
 from zshard.browse.markup import Columns, Pictured
 from zshard.geometry.box import Shape
 
@@ -75,7 +74,7 @@ class Display:
     def html(self, most: int = 300) -> str:
         sections = self.sections or [Section("", "", self.rows)]
         sections = [section for section in sections if section.rows]
-        shares = markup.shares([len(section.rows) for section in sections], most)
+        shares = _shares([len(section.rows) for section in sections], most)
         shown = [_cells(s.rows[:share]) for s, share in zip(sections, shares, strict=True)]
         main = [
             row for s, rows in zip(sections, shown, strict=True) for row in rows if not s.header
@@ -106,6 +105,14 @@ def _cells(rows: Sequence[Row]) -> list[list[Pictured]]:
         [Pictured(printable(c, 4 * _CELL), c.svg if type(c) is Pictured else "") for c in row]
         for row in rows
     ]
+
+
+def _shares(wanted: Sequence[int], total: int) -> list[int]:
+    """What each gets of a total. Those that want much share what the others leave."""
+    given = [0] * len(wanted)
+    for done, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+        given[index] = min(wanted[index], max((total - sum(given)) // (len(wanted) - done), 1))
+    return given
 
 
 def _pairs(facts: Iterable[tuple[str, object]]) -> list[tuple[str, str]]:

@@ -23,29 +23,32 @@ _STYLE = (
     "font-variant-numeric:tabular-nums}"
     "div.zshard.zshard :is(th,small,.top td:first-child){font:inherit;opacity:.7}"
     "div.zshard.zshard .top td{padding:1px 16px 1px 0;min-width:8em}"
-    "div.zshard.zshard .rows table{table-layout:fixed;width:100%}"
+    "div.zshard.zshard .rows table{width:100%}"
     "div.zshard.zshard .rows tbody tr:nth-child(odd){background:#88888818}"
     "div.zshard.zshard .rows tbody tr:hover{background:#8883}"
-    "div.zshard.zshard .r{text-align:right;white-space:nowrap;overflow:visible}"
+    "div.zshard.zshard .n{white-space:nowrap}"
+    "div.zshard.zshard .r{text-align:right}"
     "div.zshard.zshard code{padding:0;font:12px/1.5 var(--jp-code-font-family,monospace);"
-    "white-space:normal}"
+    "white-space:inherit}"
     ".zshard b{display:inline-block;font-weight:inherit;color:var(--zs)}"
     ".zshard .top{display:flex;align-items:center;gap:24px;margin-bottom:8px}"
     ".zshard .top>div{flex:none;text-align:center}"
-    ".zshard .rows{max-height:36em;overflow:auto;margin-bottom:8px;"
-    "scrollbar-width:thin;scrollbar-color:#8888 #0000}"
+    ".zshard .rows{overflow:auto;margin-bottom:8px;scrollbar-width:thin;"
+    "scrollbar-color:#8888 #0000}"
+    ".zshard .long{max-height:36em}"
     ".zshard details{border-top:1px solid #8884}"
     ".zshard summary{display:list-item;cursor:pointer;padding:4px 0;overflow:hidden}"
     ".zshard summary::marker{color:var(--zs)}"
     ".zshard svg{color:var(--zs);vertical-align:-3px}"
     "</style>"
 )
-# Widths are in characters. A table fills about 900 pixels at most, and then its long cells wrap.
-_TABLE, _UNWRAPPED, _PADDING, _THUMBNAIL = 124, 20, 2, 4
+# Widths are in characters. Short columns never wrap, and the others share the room that is left.
+_UNWRAPPED, _PADDING, _THUMBNAIL = 24, 2, 4
+_UNSCROLLED_ROWS = 40
 _FIGURE = re.compile(r"[-+]?([\d,.]+(e[-+]?\d+)?%?( [a-zA-Z]{0,2}B)?|nan|inf)|tied|")
 _FOLDED = re.compile(r"\{[0-9][0-9,… by]*\}")
 _LONG_WORD = re.compile(r"([^ ./]{40})")
-_NAMES = ("name", "path", "rule")
+_NAMES = ("name", "path", "pattern", "rule")
 
 
 class Pictured(NamedTuple):
@@ -88,50 +91,46 @@ class Columns:
 
     def __init__(self, header: Sequence[str], rows: Sequence[Sequence[Pictured]]) -> None:
         columns = list(zip(header, zip(*rows, strict=True), strict=False))
-        wanted = [
+        self._header = header
+        self._widths = [
             max(len(name), *(len(c.text) + _THUMBNAIL * bool(c.svg) for c in cells)) + _PADDING
             for name, cells in columns
         ]
-        self._header = header
-        self._widths = [
-            max(share, min(width, _UNWRAPPED))
-            for share, width in zip(shares(wanted, _TABLE), wanted, strict=True)
-        ]
-        self._sides = [
-            ' class="r"' * all(_is_figure(cell) and name not in _NAMES for cell in cells)
-            for name, cells in columns
+        self._classes = [
+            _class_of(name, cells, width)
+            for (name, cells), width in zip(columns, self._widths, strict=True)
         ]
 
-    def table(self, rows: Iterable[Sequence[Pictured]], footer: str) -> str:
-        total = sum(self._widths)
+    def table(self, rows: Sequence[Sequence[Pictured]], footer: str) -> str:
         head = "".join(
-            f'<th{side} style="width:{width / total:.1%}">{escape(name)}</th>'
-            for name, side, width in zip(self._header, self._sides, self._widths, strict=True)
+            f'<th{kind} style="{_width_of(width)}">{escape(name)}</th>'
+            for name, kind, width in zip(self._header, self._classes, self._widths, strict=True)
         )
-        cells = (map(_cell, row, self._header, self._sides) for row in rows)
+        cells = (map(_cell, row, self._header, self._classes) for row in rows)
         body = "".join(f"<tr>{''.join(row)}</tr>" for row in cells)
+        box = "rows long" if len(rows) > _UNSCROLLED_ROWS else "rows"
         return (
-            f'<div class="rows" style="max-width:{total + 2 * _PADDING}ch"><table>'
+            f'<div class="{box}" style="max-width:{sum(self._widths) + 2 * _PADDING}ch"><table>'
             f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{note(footer)}</div>"
         )
 
 
-def shares(wanted: Sequence[int], total: int) -> list[int]:
-    """What each gets of a total. Those that want much share what the others leave."""
-    given = [0] * len(wanted)
-    for done, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
-        given[index] = min(wanted[index], max((total - sum(given)) // (len(wanted) - done), 1))
-    return given
+def _class_of(heading: str, cells: Sequence[Pictured], width: int) -> str:
+    if width > _UNWRAPPED:
+        return ""
+    is_figures = all(not cell.svg and _FIGURE.fullmatch(cell.text) for cell in cells)
+    return ' class="n r"' if is_figures and heading not in _NAMES else ' class="n"'
 
 
-def _is_figure(cell: Pictured) -> bool:
-    return not cell.svg and len(cell.text) <= _UNWRAPPED and bool(_FIGURE.fullmatch(cell.text))
+def _width_of(width: int) -> str:
+    """An average character is narrower than a digit, which is what `ch` measures."""
+    return f"min-width:{_UNWRAPPED}ch" if width > _UNWRAPPED else f"width:{width * 0.85:.1f}ch"
 
 
-def _cell(cell: Pictured, heading: str, side: str) -> str:
+def _cell(cell: Pictured, heading: str, kind: str) -> str:
     text = escape(cell.text)
     if heading in _NAMES:
-        if len(cell.text) > _UNWRAPPED * 2:
+        if len(cell.text) > _UNWRAPPED:
             text = text.replace(".", ".<wbr>")  # the best places to wrap
         text = "<code>" + _FOLDED.sub(r"<b>\g<0></b>", text) + "</code>"
-    return f"<td{side}>{cell.svg}{' ' * bool(cell.svg)}{text}</td>"
+    return f"<td{kind}>{cell.svg}{' ' * bool(cell.svg)}{text}</td>"

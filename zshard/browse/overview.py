@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 
 from dask.utils import format_bytes
@@ -10,18 +10,21 @@ from dask.utils import format_bytes
 from zshard.browse.display import Display, Row, Section, count, format_shape, summary
 from zshard.browse.folding import fold
 from zshard.browse.grid_picture import picture, thumbnail
+from zshard.browse.indexing import read_index
 from zshard.browse.markup import Pictured
 from zshard.browse.parts import Part, count_parameters, parts_of, trained_names
 from zshard.browse.training import Training, with_settings
 from zshard.engine.array import Array, arrays_in
+from zshard.engine.planner import cost_of
 from zshard.errors import listing
 from zshard.formats.contents import Contents, LargeValue
-from zshard.geometry.box import Shape
+from zshard.geometry.box import Box, Shape
 from zshard.storage.waiting import best_effort
 from zshard.tree import trees
 
 _FACTS_SHOWN = 12
 _VALUES_SHOWN = 100
+_SAMPLED_VALUES, _MOST_SAMPLE_BYTES = 16, 1 << 20
 # The most that a view lists to find the stored size.
 _MOST_FILES, _MOST_OBJECTS = 20_000, 2_000
 
@@ -43,14 +46,17 @@ def checkpoint_overview(contents: Contents, folded: bool) -> Display:
     training = Training(contents, leaves, may_read)
     first_names = {array: name for name, array in reversed(arrays.items())}
     saved_by = f", saved by {count(contents.world_size, 'rank')}" if contents.world_size > 1 else ""
+    kind = "zshard" if contents.layout else contents.format  # `stored` says which layout
+    # A few values of a safetensors file cost one small request, wherever it is.
+    may_sample = may_read or (contents.format == "safetensors" and not contents.is_derived)
     facts = {
-        "format": "derived from " * contents.is_derived + contents.format + saved_by,
+        "format": "derived from " * contents.is_derived + kind + saved_by,
         "tensors": f"{len(arrays):,}, {format_bytes(sum(a.nbytes for a in first_names))}",
         "stored": may_read and _storage(contents, first_names),
         "step": training.step(),
         "learning rate": training.learning_rate(),
         "metrics": _format_metrics(contents.metrics),
-        **_totals(every_part, keeps_ties=bool(contents.layout) and not contents.text_keys),
+        **_totals(every_part, _sample if may_sample else lambda _: None),
     }
     groups = [
         section_of(part, parts, _remark(part), _rows(part.arrays, first_names, folded))
@@ -90,7 +96,17 @@ def _rows(arrays: dict[str, Array], first_names: Mapping[Array, str], folded: bo
     return rows
 
 
-def _totals(parts: list[Part], keeps_ties: bool) -> dict[str, str]:
+def _sample(matrix: Array) -> bytes | None:
+    """From the middle row, since the first and the last may be padding."""
+    row, length = matrix.shape[0] // 2, min(matrix.shape[1], _SAMPLED_VALUES)
+    with best_effort():
+        # Some formats inflate a whole tensor to give any of it.
+        if cost_of(matrix, [Box((row, 0), (1, length))]).nbytes <= _MOST_SAMPLE_BYTES:
+            return read_index(matrix, (row, slice(length)), matrix.dtype, in_task=True).tobytes()
+    return None
+
+
+def _totals(parts: list[Part], sample: Callable[[Array], bytes | None]) -> dict[str, str]:
     """Several models are never summed, since one may be another's average or its teacher."""
     models = [part for part in parts if part.role == "model" and part.arrays]
     optimizers = [part for part in parts if part.role == "optimizer"]
@@ -98,7 +114,7 @@ def _totals(parts: list[Part], keeps_ties: bool) -> dict[str, str]:
     optimizers = [part for part in optimizers if part.arrays]
 
     def parameters(model: Part) -> str:
-        if (found := count_parameters(model, trained, keeps_ties)) is None:
+        if (found := count_parameters(model, trained, sample)) is None:
             return "not counted" + ", since weights are packed or quantized" * model.is_whole
         return f"{'' if found.is_exact else 'at most '}{found.number:,}{_rounded(found.number)}"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -28,10 +28,13 @@ _MODEL = re.compile(
 _MOST_PARTS = 8
 _UNREAD = (RankValues, LargeValue, Unreadable)
 
-_PARAMETER = re.compile(r"(\w+_proj_)?(weight|bias|kernel)(_[ih]h(_l\d+)?(_reverse)?)?")
+_PARAMETER = re.compile(
+    r"(\w+_proj_)?(weight|bias|kernel)(_[ih]h(_l\d+)?(_reverse)?)?|\w+_proj|(cls|mask)_token"
+)
 _BUFFER = re.compile(r"running_(mean|var)|inv_freq|masked_bias|_extra_state|\w*rng_state")
-_HEAD = re.compile(r"(head|output|output_layer|embed_out|decoder)\.weight$")
-_EMBEDDING = re.compile(r"emb|wte|shared")
+# Embeddings and output layers are the weights that models tie.
+_TIEABLE = re.compile(r"(emb\w*|wte|shared|head|output\w*|decoder|proj_out)\.weight$")
+_MOST_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -108,8 +111,13 @@ def trained_names(optimizers: Iterable[Part]) -> set[str]:
     return {match[1] for match in matches if match}
 
 
-def count_parameters(model: Part, trained: set[str], keeps_ties: bool) -> ParameterCount | None:
-    """None where the stored elements are not the parameters, as when several share a byte."""
+def count_parameters(
+    model: Part, trained: set[str], sample: Callable[[Array], Hashable]
+) -> ParameterCount | None:
+    """None where the stored elements are not the parameters, as when several share a byte.
+
+    `sample` gives a few of a tensor's values, or None if they cannot be had.
+    """
     arrays = model.arrays
     # The search for scales is slow among 100,000 tensors, and most models have only wide floats.
     has_codes = any(a.dtype.family != "float" or a.dtype.is_float8 for a in arrays.values())
@@ -118,32 +126,41 @@ def count_parameters(model: Part, trained: set[str], keeps_ties: bool) -> Parame
         return None
     certain: set[Array] = set()
     possible: set[Array] = set()
+    tieable: set[Array] = set()
     for name, array in arrays.items():
         field, dtype = name.replace("/", ".").rpartition(".")[2], array.dtype
         is_trained = name in trained or name.removeprefix(f"{model.key}/") in trained
         if dtype.family == "bool" or dtype.name == "int64":  # masks, indices and counters
+            continue
+        if dtype.family == "int" and (not array.shape or _is_mask(field, array)):
             continue
         if not is_trained and (array.name in scales or _BUFFER.fullmatch(field)):
             continue
         # bitsandbytes may pack its bits into a float tensor, which only its `absmax` gives away.
         if dtype.family in ("int", "opaque") or f"{name}.absmax" in arrays:
             return None
-        is_copy = not keeps_ties and _HEAD.search(name) and _has_embedding(arrays, array)
-        is_certain = is_trained or (_is_named_as_parameter(name, field, array) and not is_copy)
+        is_certain = is_trained or _is_named_as_parameter(name, field, array)
         (certain if is_certain else possible).add(array)
+        if len(array.shape) == 2 and all(array.shape) and _TIEABLE.search(name):
+            tieable.add(array)
     number = sum(math.prod(array.shape) for array in certain | possible)
-    return ParameterCount(number, possible <= certain)
+    return ParameterCount(number, possible <= certain and not _may_hold_a_copy(tieable, sample))
+
+
+def _is_mask(field: str, array: Array) -> bool:
+    return field == "bias" and len(array.shape) > 1  # as GPT-2 has
 
 
 def _is_named_as_parameter(name: str, field: str, array: Array) -> bool:
-    is_mask = field == "bias" and len(array.shape) > 1  # as GPT-2 has
     is_loss = "loss" in name or "criterion" in name  # a loss's weights are a buffer
-    return bool(_PARAMETER.fullmatch(field)) and not is_mask and not is_loss
+    return bool(_PARAMETER.fullmatch(field)) and not _is_mask(field, array) and not is_loss
 
 
-def _has_embedding(arrays: Mapping[str, Array], head: Array) -> bool:
-    """Whether an output layer could be a copy of the embedding that it was tied to."""
-    return any(
-        other is not head and other.shape == head.shape and _EMBEDDING.search(name)
-        for name, other in arrays.items()
-    )
+def _may_hold_a_copy(arrays: set[Array], sample: Callable[[Array], Hashable]) -> bool:
+    """DCP and `export` store a copy of a tied weight under each of its names."""
+    shapes = Counter(array.shape for array in arrays)
+    alike = [array for array in arrays if shapes[array.shape] > 1]
+    if len(alike) > _MOST_SAMPLES:
+        return True
+    samples = {sample(array) for array in alike}
+    return None in samples or len(samples) < len(alike)

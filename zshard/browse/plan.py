@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -168,7 +169,7 @@ class Plan(Shown, DaskMethodsMixin):
         rows: list[Row] = []
         for label, names in fold(kinds).items():
             pattern, totals = self.rules[names[0]], _sum([self._totals[n] for n in names])
-            rule = "replicated" if pattern is None else f"{pattern}: {rules[pattern]}"
+            rule = "replicated" if pattern is None else rules[pattern]
             shapes = self._arrays[names[0]].shape, self._assignment.shard(names[0], first).shape
             sizes = format_bytes(totals.bytes_needed), format_bytes(totals.bytes_read)
             rows.append([label, len(names), rule, *map(format_shape, shapes), *sizes])
@@ -189,4 +190,11 @@ class Plan(Shown, DaskMethodsMixin):
             ranks = f"rank {next(iter(self._coordinates))}"
         header = ["name", "tensors", "rule", "shape", "first shard", "needed", "read"]
         rows = [row for section in sections for row in section.rows]
-        return Display(f"Plan for {ranks}", facts, header, rows, sections)
+        # Patterns are as long as names, and would crowd the table.
+        uses = Counter(self.rules.values())
+        rules = [(pattern, rule, uses[pattern]) for pattern, rule in sharding.rules.items()]
+        sections.append(
+            Section("rules", f"{len(rules):,}", rules, header=["pattern", "rule", "tensors"])
+        )
+        details = [(pattern, f"{rule} for {count(n, 'tensor')}") for pattern, rule, n in rules]
+        return Display(f"Plan for {ranks}", facts, header, rows, sections, details)

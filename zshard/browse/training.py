@@ -7,7 +7,9 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -22,9 +24,10 @@ _OWNER = r"((app|meta|metadata|state|client_state|train(ing|er)?(_state)?)[/.])?
 _STEP = re.compile(_OWNER + r"(global_steps?|step|iteration|iter_num)")
 _OPTIMIZER_STEP = re.compile(r"(.*[/.])?state[/.].+[/.]step")
 _GROUP_RATE = re.compile(r"(.*[/.])?param_groups[/.].+[/.]lr")
-_SCHEDULER_RATE = re.compile(r".*[/.]_last_lr")
+# The schedulers inside a sequence or a chain keep rates that are not in use.
+_SCHEDULER_RATE = re.compile(r"(?!.*\b_schedulers\b)(.*[/.])?_last_lr")
 _RATE = re.compile(_OWNER + r"(lr|learning_rate)")
-_TRAINER_STATE = "trainer_state.json"  # transformers keeps its step there
+_TRAINER_STATE = "trainer_state.json"  # transformers keeps its step and its logs there
 # An optimizer with no tensors is itself one value.
 _SETTINGS = re.compile(r"(.*/)?(opt|optim\w*|param_groups|lr|_last_lr)")
 _MOST_READS = 16
@@ -58,11 +61,7 @@ class Training:
 
     def _steps(self) -> Iterator[tuple[str, object]]:
         yield from self._named(_STEP)
-        if self._may_read and _TRAINER_STATE in self._contents.files:
-            step = None
-            with best_effort(), suppress(ValueError, LookupError, TypeError, RecursionError):
-                step = json.loads(self._contents.files[_TRAINER_STATE])["global_step"]
-            yield _TRAINER_STATE, step
+        yield _TRAINER_STATE, self._trainer_state.get("global_step")
         counters = (name for name in self._leaves if name.endswith("step"))
         if first := next(filter(_OPTIMIZER_STEP.fullmatch, counters), None):
             yield "the optimizer's count for its first parameter", self._leaves[first]
@@ -76,11 +75,26 @@ class Training:
         for source, value in self._named(_RATE):
             if rates := self._numbers([value]):
                 return f"{_format_rates(rates)} ({source})"
+        with suppress(LookupError, TypeError):
+            logs = [log for log in self._trainer_state["log_history"] if "learning_rate" in log]
+            rates, steps = (self._numbers([logs[-1][key]]) for key in ("learning_rate", "step"))
+            return f"{rates[0]:.6g} (logged at step {steps[0]:,.0f})"
         return None
 
+    @cached_property
+    def _trainer_state(self) -> dict[str, Any]:
+        if self._may_read and _TRAINER_STATE in self._contents.files:
+            with best_effort(), suppress(ValueError, TypeError, RecursionError):
+                return dict(json.loads(self._contents.files[_TRAINER_STATE]))
+        return {}
+
     def _named(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, object]]:
-        """The state's own values, shallowest first, and then the attributes."""
-        names = sorted(filter(pattern.fullmatch, self._leaves), key=lambda name: name.count("/"))
+        """The state's own values, and then the attributes.
+
+        Beside a `global_step`, a `step` may count within the epoch.
+        """
+        names = [name for name in self._leaves if pattern.fullmatch(name)]
+        names.sort(key=lambda name: ("global_" not in name, name.count("/")))
         yield from ((name, self._leaves[name]) for name in names)
         for key, value in self._contents.attrs.items():
             if isinstance(key, str) and pattern.fullmatch(key):

@@ -12,6 +12,7 @@ COMPAT = PACKAGE / "handlers/torch/compat.py"
 NAMED_TUPLE_API = {"_replace", "_asdict", "_fields", "_make"}
 # Names that are stored in files, and are never looked up in torch.
 STORED = {
+    "browse/parts.py": {"_extra_state"},
     "spec/values.py": {"_metadata"},
     "handlers/torch/optimizers.py": {"_group"},
     "formats/deepspeed/reader.py": {"_extra_state"},

@@ -79,7 +79,7 @@ def _draw_targets(ax: Axes, targets: dict[Box, list[int]], rows: int | None, col
     crowded = len({left for left, *_ in flat}) > 8
     for (left, top, width, height), holders in flat.items() if len(flat) <= _MOST_LABELS else ():
         first, *others = sorted(holders)
-        label = f"rank {first}" + (f" +{len(others)}" if others else "")
+        label = f"rank {first}" + (f"\n+{len(others)} more" if others else "")
         background = {"facecolor": colormaps["Set3"](first % 12), "linewidth": 0, "pad": 1}
         style: dict[str, Any] = {
             "ha": "center",
