@@ -7,11 +7,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import zarr
 from dask.tokenize import tokenize
 from safetensors.numpy import save_file
 
 import zshard
+from tests.formats import test_deepspeed_folders as deepspeed
 from tests.handlers.torch.subclasses import Scaled
+from tests.ranks import run_ranks
 from tests.support import (
     assert_same,
     bytes_read_by,
@@ -140,25 +143,30 @@ def test_a_source_with_no_weight_gives_no_nan_but_may_give_the_rest(saved):
 
 @pytest.mark.parametrize(
     "weights",
-    [[0, 0], [1, -1], [2, -1], [1, np.nan], [1, np.inf], ["1", "2"], [1, None], "12", 0.5, {1, 2}],
+    [
+        *([0, 0], [1, -1], [2, -1], [1, np.nan], [1, np.inf], [1, 10**400], ["1", "2"], [1, None]),
+        *("12", 0.5, {1, 2}, np.array(1.0), np.ones((2, 2)), torch.ones(2, 2)),
+    ],
+    ids=lambda weights: str(weights)[:20],
 )
-def test_bad_weights_are_refused(mean_of, weights):
+def test_bad_weights_are_refused(weights):
     with pytest.raises(zshard.UnsupportedValueError, match="weights"):
-        mean_of([np.ones(2), np.ones(2)], weights)
+        zshard.average(["a", "b"], weights)
 
 
 @pytest.mark.parametrize("weights", [[], [1], [1, 1, 1]])
-def test_there_is_a_weight_for_each_path(mean_of, weights):
+def test_there_is_a_weight_for_each_path(weights):
     with pytest.raises(
         zshard.MismatchError, match=f"length {len(weights)}, but paths has length 2"
     ):
-        mean_of([np.ones(2), np.ones(2)], weights)
+        zshard.average(["a", "b"], weights)
 
 
 def test_paths_are_several_and_in_order(saved):
     (path,) = saved({"w": np.ones(2)})
-    for paths in (path, str(path), zshard.open(path), {path}):
-        with pytest.raises(zshard.UnsupportedValueError, match="paths is a list"):
+    runs = zshard.CheckpointManager(path.parent)
+    for paths in (path, f"{path.parent}/*", zshard.open(path), {path}, runs, runs.steps()):
+        with pytest.raises(zshard.UnsupportedValueError, match=r"paths is a list.*runs\.path"):
             zshard.average(paths)
     with pytest.raises(zshard.UnsupportedValueError, match="at least one"):
         zshard.average([])
@@ -195,11 +203,12 @@ def test_everything_but_floats_comes_from_the_last(tmp_path):
     assert (mean.attrs, dict(mean.files)) == ({"n": 2}, {"f": b"\2"})
 
 
-def test_the_last_steps_loss_is_not_given_to_the_average(tmp_path):
+def test_an_averages_view_says_what_it_is_and_leaves_out_the_last_steps_loss(tmp_path):
     runs = zshard.CheckpointManager(tmp_path)
     runs.save(1, {"w": np.ones(2)}, metrics={"loss": 1.875})
     assert "1.875" in repr(zshard.open(tmp_path / "1"))
-    assert "1.875" not in repr(zshard.average([tmp_path / "1"]))
+    view = repr(zshard.average([runs.path(1)] * 3))
+    assert "an average of 3 checkpoints" in view and "1.875" not in view
 
 
 def test_an_optimizers_moments_are_averaged_but_not_its_counters_or_settings(saved):
@@ -221,6 +230,27 @@ def test_an_optimizers_moments_are_averaged_but_not_its_counters_or_settings(sav
     zshard.load_sharded(mean, {"model": model, "optim": optim})
     assert_same(optim.state[model.bias]["exp_avg"], (sum(moments) / 2).float())
     assert optim.state[model.bias]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("learned", "kept"),
+    [
+        (["fc.weight", "time_decay", "block.log_step", "logit_scaler.scale"], []),
+        (["ema/fc.weight", "ema/inner_lr", "model/time_decay"], ["global_step", "scaler/scale"]),
+        (["params/block/time_decay"], ["ema_decay"]),
+        (["model/net/weight"], ["model/optim/state/weight/step", "model/optim/param_groups/0/lr"]),
+        (
+            ["model.fc.weight", "model.time_decay"],
+            ["global_step", "optim.state.fc.weight.step", "optim.param_groups.0.lr"],
+        ),
+    ],
+)
+def test_a_models_own_scalars_are_averaged_whatever_their_names(tmp_path, learned, kept):
+    paths = [tmp_path / f"{n}.safetensors" for n in (1, 3)]
+    for path in paths:
+        save_file({name: np.full(1, float(path.stem)) for name in learned + kept}, path)
+    found = {name: mean[0] for name, mean in zshard.average(paths).items()}
+    assert found == dict.fromkeys(learned, 2) | dict.fromkeys(kept, 3)
 
 
 def test_names_stay_tied_only_if_every_source_ties_them(saved):
@@ -292,14 +322,15 @@ def test_dequantized_weights_are_averaged_by_their_values(saved):
 @pytest.fixture
 def mixed(tmp_path):
     """Sources in several formats and shardings, and their mean."""
-    terms = [normal((70, 90), seed) for seed in range(5)]
+    terms = [normal((70, 90), seed) for seed in range(6)]
     zshard.save_sharded(tmp_path / "rows", {"w": in_shards(terms[0], [20, 33])}, compression="lz4")
     save_file({"w": terms[1]}, tmp_path / "a.safetensors")
     torch.save({"w": torch.from_numpy(terms[2].T.copy()).T}, tmp_path / "a.pt")
     np.savez_compressed(tmp_path / "a.npz", w=terms[3])
+    zarr.open_group(tmp_path / "zarr").create_array("w", data=terms[5], chunks=(32, 40))
     zshard.save_sharded(tmp_path / "grid", {"w": in_shards(terms[4], [50], [7, 64])})
-    paths = [tmp_path / name for name in ("rows", "a.safetensors", "a.pt", "a.npz", "grid")]
-    return paths, np.mean(terms, 0, "float64").astype("float32")
+    names = ("rows", "a.safetensors", "a.pt", "a.npz", "zarr", "grid")
+    return [tmp_path / name for name in names], np.mean(terms, 0, "float64").astype("float32")
 
 
 def test_an_average_of_any_formats_is_read_like_any_checkpoint(mixed, executor):
@@ -324,6 +355,41 @@ def test_jobs_take_an_average(mixed, tmp_path, where):
     for found in (mean, tmp_path / "resharded", tmp_path / "exported"):
         assert zshard.diff(found, tmp_path / "expected", **where).equal
     assert not zshard.diff(mean, paths[-1], **where).equal
+
+
+def test_an_average_is_scattered(mixed, client):
+    paths, expected = mixed
+    rows = zshard.Sharding({"dp": 2}, {"w": ["dp"]})
+    futures = zshard.scatter(zshard.average(paths), rows, client=client, framework="numpy")
+    assert_same([part["w"] for part in client.gather(futures)], [expected[:35], expected[35:]])
+
+
+def _load_together(rank, paths, expected):
+    state = {"w": torch.zeros(expected.shape)}
+    zshard.load_sharded(zshard.average(paths), state, collective=True)
+    assert_same(state["w"].numpy(), expected)
+    for other in (zshard.average(paths[rank:]), zshard.average(paths[:2], [1, 1 + rank])):
+        with pytest.raises(zshard.MismatchError):
+            zshard.load_sharded(other, state, collective=True)
+
+
+def test_ranks_load_an_average_together_only_if_it_is_the_same(mixed):
+    run_ranks(2, _load_together, *mixed)
+
+
+def test_deepspeed_runs_of_different_stages_are_averaged():
+    runs = ["zero1-bf16", "zero3-bf16"]
+    mean = zshard.average(deepspeed.FOLDER / run for run in runs)
+    for kind, pattern in (("master", "model/{}"), ("exp_avg", "optim/state/{}/exp_avg")):
+        one, other = (deepspeed.expected(run, kind) for run in runs)
+        for name in one:
+            assert_same(mean[pattern.format(name)].to_torch(), (one[name] + other[name]) / 2)
+
+
+def test_an_average_as_a_base_does_not_pass_for_its_last_source(saved, tmp_path):
+    mean = zshard.average(saved({"w": np.full(3, 1.0)}, {"w": np.full(3, 2.0)}))
+    zshard.save_sharded(tmp_path / "next", state := {"w": np.full(3, 1.5)}, base=mean)
+    assert_same(zshard.load_sharded(tmp_path / "next"), state)
 
 
 def test_sources_may_be_in_an_object_store(saved, s3):

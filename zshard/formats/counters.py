@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from zshard.engine.array import Array
 from zshard.tree.trees import SUBCLASS
@@ -20,6 +20,8 @@ _COUNTER_FIELD = re.compile(
 _ASGD_FIELDS = frozenset({"eta", "mu"})
 # A scheduler's or a gradient scaler's state is known by one of these.
 _SETTINGS_FIELDS = frozenset({"base_lrs", "_last_lr", "growth_factor", "_growth_tracker"})
+_BELOW_A_MODELS_KEY = re.compile(r"(.*/)?(model|params)/|model\.")
+_OPTIMIZER_SECTIONS = frozenset({"state", "param_groups"})
 
 
 def counters_in(leaves: Mapping[str, object]) -> set[str]:
@@ -59,6 +61,26 @@ def counters_in(leaves: Mapping[str, object]) -> set[str]:
         leaf.name for levels, leaf in named if isinstance(leaf, Array) and is_counter(levels, leaf)
     }
     return counters | _inner_tensors(leaves)
+
+
+def names_in_models(names: Iterable[str]) -> set[str]:
+    """The names that are in a dict with a `weight`, or below a key such as `model`.
+
+    A model may learn a scalar of any name, so there a counter's name proves nothing.
+    """
+    named = [(name, name.rpartition("/")[0], _levels(name)) for name in names]
+    models = {owner for _, owner, levels in named if levels[-1] == "weight"}
+    # A dict that also holds an optimizer is a whole training state, flattened.
+    models -= {owner for _, owner, levels in named if "param_groups" in levels}
+    return {
+        name
+        for name, owner, levels in named
+        if owner in models
+        or (
+            (key := _BELOW_A_MODELS_KEY.match(name))
+            and _OPTIMIZER_SECTIONS.isdisjoint(_levels(name[key.end() :]))
+        )
+    }
 
 
 def _inner_tensors(leaves: Mapping[str, object]) -> set[str]:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, SupportsFloat
 
 from zshard.browse.checkpoint import Checkpoint, Source, contents_of
+from zshard.browse.display import count
 from zshard.engine.array import Array, located_arrays
 from zshard.engine.views.averaging import Mean
 from zshard.errors import MismatchError, UnsupportedValueError, listing
 from zshard.formats.contents import RankValues
-from zshard.formats.counters import counters_in
+from zshard.formats.counters import counters_in, names_in_models
 from zshard.formats.quantized import Quantization
 from zshard.storage.locate import StorageOptions
 from zshard.tree import trees
@@ -22,6 +24,7 @@ from zshard.tree.trees import Path, Tree
 
 _HOW_TO_DROP = "To leave out a tensor or a group, give zshard.open(path).assign({name: None})"
 _HOW_TO_CAST = ". To cast it, give ckpt.assign({name: ckpt[name].astype(dtype)})"
+_HOW_TO_LIST = "For a manager's steps, give [runs.path(step) for step in runs.steps()]"
 
 
 def average(
@@ -32,12 +35,17 @@ def average(
 ) -> Checkpoint:
     """A checkpoint whose floats are the means of those in `paths`, computed as they are read.
 
-    Each mean is summed in float64, and rounded once to the tensor's dtype. Integers, counters,
-    plain values, attrs and files are those of the last. `weights` has a number for each path, and
-    is divided by its sum. The float tensors must agree in name, shape and dtype, and none may be
-    quantized.
+    Each mean is summed in float64, and rounded once to the tensor's dtype. Integers, plain
+    values, attrs, files and the counters outside a model are those of the last. `weights` has a
+    number for each path, and is divided by its sum. The float tensors must agree in name, shape
+    and dtype, and none may be quantized.
     """
-    sources = _listed(paths, "paths is a list of paths or opened checkpoints")
+    sources = _listed(paths)
+    if sources is None or any(isinstance(source, int) for source in sources):
+        what = f"one {type(paths).__name__}" if sources is None else "of step numbers"
+        raise UnsupportedValueError(
+            f"paths is a list of paths or opened checkpoints, not {what}. {_HOW_TO_LIST}"
+        )
     if not sources:
         raise UnsupportedValueError("average needs at least one checkpoint")
     shares = _shares([1] * len(sources) if weights is None else weights, len(sources))
@@ -46,25 +54,35 @@ def average(
         contents = contents_of(source, storage_options)
         tree = contents.with_values(Selection())  # a pickled value may have tensors inside it
         terms.append(_term(f"checkpoint {at + 1} ({contents.store.where()})", share, tree))
-    # The last one's metrics, such as its loss, were not measured on the average.
-    return Checkpoint(replace(contents.derived(_averaged(tree, terms)), metrics={}))
+    mean = contents.derived(_averaged(tree, terms))
+    # The last one's format, layout and metrics, such as its loss, are not those of the average.
+    kind = f"an average of {count(len(terms), 'checkpoint')}"
+    return Checkpoint(replace(mean, format=kind, layout=None, compression=None, metrics={}))
 
 
-def _listed(given: Iterable[Tree], expected: str) -> list[Tree]:
-    """A set will not do, since the order says which is last, and whose each weight is."""
-    if isinstance(given, str | bytes | Mapping | set | frozenset) or not isinstance(
-        given, Iterable
-    ):
-        raise UnsupportedValueError(f"{expected}, not one {type(given).__name__}")
-    return list(given)
+def _listed(given: Iterable[Tree]) -> list[Tree] | None:
+    """None unless it has members in an order, which says which is last and whose each weight is."""
+    is_one = isinstance(given, str | bytes | Mapping) or getattr(given, "ndim", 1) == 0
+    is_ordered = isinstance(given, Iterable) and not isinstance(given, set | frozenset)
+    return list(given) if is_ordered and not is_one else None
 
 
-def _shares(weights: Iterable[SupportsFloat], count: int) -> list[float]:
+def _number(weight: object) -> float:
+    with suppress(TypeError, ValueError, OverflowError):  # as from an array of several
+        if isinstance(weight, SupportsFloat):
+            return float(weight)
+    return math.nan
+
+
+def _shares(weights: Iterable[SupportsFloat], length: int) -> list[float]:
     """The weights over a power of two, which is exact, so that they add up to at most 1."""
-    given = _listed(weights, "weights is a list of numbers")
-    if len(given) != count:
-        raise MismatchError(f"weights has length {len(given)}, but paths has length {count}")
-    numbers = [float(each) if isinstance(each, SupportsFloat) else math.nan for each in given]
+    if (given := _listed(weights)) is None:
+        raise UnsupportedValueError(
+            f"weights is a list of numbers, not one {type(weights).__name__}"
+        )
+    if len(given) != length:
+        raise MismatchError(f"weights has length {len(given)}, but paths has length {length}")
+    numbers = list(map(_number, given))
     if not all(0 <= number < math.inf for number in numbers) or not any(numbers):
         raise UnsupportedValueError(
             f"weights are finite numbers, none negative and not all zero, not {listing(given)}"
@@ -87,11 +105,12 @@ def _term(label: str, share: float, tree: Tree) -> _Term:
     leaves = {trees.name_of(path): leaf for path, leaf in trees.leaves(tree)}
     arrays = {name: array for name, (_, array) in located_arrays(tree).items()}
     _require_plain(label, tree, leaves, arrays)
-    counters = counters_in(leaves)
+    counters, in_models = counters_in(leaves), names_in_models(leaves)
     floats = {
         name
         for name, array in arrays.items()
-        if array.dtype.family in ("float", "complex") and array.name not in counters
+        if array.dtype.family in ("float", "complex")
+        and (name in in_models or array.name not in counters)
     }
     per_rank = {name: leaf for name, leaf in leaves.items() if type(leaf) is RankValues}
     return _Term(label, share, arrays, floats, per_rank)
