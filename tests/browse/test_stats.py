@@ -97,17 +97,17 @@ def test_extreme_magnitudes_and_small_spreads_are_right(saved, numbers, dtype):
     assert (found.mean, found.std, found.norm) == pytest.approx(exact, rel=1e-12, abs=0)
 
 
-def test_threads_and_clusters_give_the_same_bits(place, client, monkeypatch):
+def test_threads_and_clusters_give_the_same_bits(saved, client, monkeypatch):
     values = np.random.default_rng(0).normal(3, 1, (400, 700))
     kinds = ["f4", "f8", "c8", "i8", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2]
-    place.save({str(n): in_shards(values.astype(t), [99, 200]) for n, t in enumerate(kinds)})
-    expected = dict(place.open().stats(client=client))
+    ckpt = saved({str(n): in_shards(values.astype(t), [99, 200]) for n, t in enumerate(kinds)})
+    expected = dict(ckpt.stats(client=client))
     assert_as_numpy(expected["4"], values.astype(ml_dtypes.bfloat16))
-    monkeypatch.setattr(type(place.store), "task_bytes", 1)
+    monkeypatch.setattr(type(ckpt._contents.store), "task_bytes", 1)
     for cores, waiting in [(1, 1), (8, 1 << 26)]:
         monkeypatch.setattr(posix, "cores_per_rank", lambda cores=cores: cores)
         monkeypatch.setattr(reducing, "_WAITING_BYTES", waiting)
-        assert dict(place.open().stats()) == expected
+        assert dict(zshard.open(ckpt.path).stats()) == expected
 
 
 @on_linux

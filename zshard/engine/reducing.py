@@ -88,17 +88,14 @@ def _minus(first: NDArray, second: NDArray) -> NDArray:
     return difference
 
 
-def _squared(values: NDArray) -> NDArray:
-    squares: NDArray = np.square(np.abs(values) if values.dtype.kind == "c" else values)
-    return squares
-
-
 def _moments(values: NDArray, axes: Axes) -> Summary:
     origin = values[tuple(slice(1 if dim in axes else None) for dim in range(values.ndim))]
     distances = _minus(values, origin)
     offset = distances.mean(axes, keepdims=True)
     distances -= offset
-    squares = _squared(distances).sum(axes, keepdims=True)
+    sizes = np.abs(distances) if distances.dtype.kind == "c" else distances
+    # In place, since the page faults of a second large array would double the time.
+    squares = np.square(sizes, out=sizes).sum(axes, keepdims=True)
     return Moments(np.full(origin.shape, values.size / origin.size), origin, offset, squares)
 
 
@@ -107,7 +104,7 @@ def _merge_moments(first: Summary, second: Summary) -> Summary:
     a, b = Moments(*first), Moments(*second)
     elements = a.elements + b.elements
     gap, share = _minus(b.origin, a.origin) + (b.offset - a.offset), b.elements / elements
-    squares = a.squares + b.squares + _squared(gap) * a.elements * share
+    squares = a.squares + b.squares + np.square(np.abs(gap)) * a.elements * share
     return Moments(elements, a.origin, a.offset + gap * share, squares)
 
 

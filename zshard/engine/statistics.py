@@ -102,7 +102,7 @@ def _summarise(values: NDArray, axes: Axes) -> Summary:
         largest = np.abs(values).max()
         if not 1 / _EXTREME < largest < _EXTREME:
             scale = _SCALE if largest < 1 else 1 / _SCALE
-    values = in_double(values if scale == 1 else values * scale)
+            values = values * scale
     sums = *SUM.summarise(values, (0,)), *MOMENTS.summarise(values, (0,))
     found = least, greatest, zeros, nonfinite, scale, *sums
     return tuple(np.asarray(each).reshape(shape) for each in found)
