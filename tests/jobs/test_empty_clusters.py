@@ -67,6 +67,17 @@ def test_placements_need_their_workers_to_be_there(cluster, idle, source):
         zshard.scatter(source, ROWS, client=idle, placements=["rank:1/cpu"] * 3)
 
 
+def test_a_job_that_loses_its_scheduler_says_so(cluster, idle, source, tmp_path):
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(zshard.reshard, source, tmp_path / "out", client=idle)
+        while not cluster.scheduler.tasks:
+            assert not job.done()
+            idle.nthreads()
+        idle.restart()
+        with pytest.raises(zshard.StorageError, match=r"(?s)scheduler was lost.*to resume from"):
+            job.result(120)
+
+
 def test_a_job_says_once_that_its_last_worker_has_gone(cluster, idle, caplog, monkeypatch):
     monkeypatch.setattr(scheduler, "_QUIET_SECONDS", 0.01)
     # As if the worker that the job began with had left since.

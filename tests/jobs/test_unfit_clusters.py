@@ -17,15 +17,16 @@ from tests.support import ROOT
 pytestmark = pytest.mark.xdist_group("unfit clusters")
 
 LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
-# What stands in for the package, ahead of the real one on a process's path.
-LACKING = "raise ModuleNotFoundError(\"No module named 'zshard'\")"
-OLDER = "__version__ = '0.0.1'"
+# What stands in for a package, ahead of the real one on a process's path.
+LACKING = "zshard", "raise ModuleNotFoundError(\"No module named 'zshard'\")"
+OLDER = "zshard", "__version__ = '0.0.1'"
+INCOMPLETE = "fastcrc", "raise ModuleNotFoundError(\"No module named 'fastcrc'\")"
 
 
 def dask_process(folder, package, *arguments):
     if package is not None:
-        (folder / "zshard.py").write_text(package)
-    environment = {**os.environ, "PYTHONPATH": str(folder if package else ROOT)}
+        (folder / f"{package[0]}.py").write_text(package[1])
+    environment = {**os.environ, "PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
     command = [sys.executable, "-B", "-m", "dask", *arguments, *LOOPBACK]
     return running(command, folder / "dask.log", cwd=folder, env=environment)
 
@@ -87,7 +88,12 @@ def assert_all_refused(source, out, client, message):
 
 
 @pytest.mark.parametrize(
-    ("package", "fault"), [(LACKING, "cannot import zshard"), (OLDER, "has zshard 0.0.1")]
+    ("package", "fault"),
+    [
+        (INCOMPLETE, "cannot import zshard .No module named 'fastcrc'"),
+        (OLDER, "has zshard 0.0.1"),
+        pytest.param(LACKING, "cannot import zshard", marks=pytest.mark.slow),
+    ],
 )
 def test_an_unfit_worker_is_named(empty, tmp_path, source, package, fault):
     with worker(empty, tmp_path, "good"), worker(empty, tmp_path, "odd", package) as process:

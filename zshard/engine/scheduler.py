@@ -6,6 +6,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from dask.typing import Key
 
 from zshard.engine.cluster import require_same_zshard
 from zshard.engine.pool import Pool
-from zshard.errors import UnsupportedValueError
+from zshard.errors import StorageError, UnsupportedValueError
 from zshard.storage import cancellation
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ Advance = Callable[[int], None]
 ITEM_BYTES = 256 << 10
 _POLL_SECONDS = 0.005
 _QUIET_SECONDS = 5.0  # how long no task may finish before we ask whether any worker is left
+_SCHEDULER_LOST = ("scheduler-connection-lost", "scheduler-restart")  # why distributed cancels
 _log = logging.getLogger("zshard")
 
 
@@ -157,7 +159,12 @@ def wait_for(
                 with suppress(OSError):  # if the scheduler is lost, the futures will say so
                     if has_said := client.status == "running" and not client.nthreads():
                         _say_waiting(client)
-    except BaseException:
+    except BaseException as error:
         with suppress(Exception):
             client.cancel(futures)
+        if isinstance(error, CancelledError) and getattr(error, "reason", None) in _SCHEDULER_LOST:
+            raise StorageError(
+                "the Dask scheduler was lost or restarted before the job had finished; connect to "
+                "a cluster and run the job again"
+            ) from error
         raise
