@@ -12,6 +12,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import torch
+import zarr
 from distributed import Client
 from safetensors.numpy import load_file
 
@@ -165,7 +166,6 @@ TOTAL = sum(w.nbytes for w in state().values())
     [
         ("plain", "local", signal.SIGKILL),
         ("packed zstd", "local", signal.SIGKILL),
-        ("packed", "local", signal.SIGTERM),
         ("export", "local", signal.SIGINT),
         ("export", "empty folder", signal.SIGKILL),
         ("packed", "s3", signal.SIGKILL),
@@ -239,7 +239,7 @@ def lengthened(file):
 
 
 @pytest.mark.parametrize("harm", [cut_short, never_synced, lengthened])
-@pytest.mark.parametrize("job", ["plain", "packed", "packed zstd", "export"])
+@pytest.mark.parametrize("job", ["plain", "packed zstd", "export"])
 def test_a_file_that_did_not_arrive_whole_is_written_again(small, tmp_path, job, harm):
     JOBS[job](small, tmp_path / "expected")
     stop_at_the_end(JOBS[job], small, tmp_path / "out")
@@ -320,24 +320,77 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("job", [zshard.reshard, zshard.export])
-@pytest.mark.parametrize("kind", FORMATS)
-def test_a_source_that_changed_in_place_starts_afresh(tmp_path, path, kind, job):
-    def write(value):
-        FORMATS[kind](state_of(value), path)
-        for file in [path, *path.rglob("*")]:
-            os.utime(file, (0, 0))  # as in an image or an archive
+def write_timeless(kind, value, path):
+    FORMATS[kind](state_of(value), path)
+    for file in [path, *path.rglob("*")]:
+        os.utime(file, (0, 0))  # as in an image or an archive
 
-    write(1.0)
+
+@pytest.mark.parametrize(
+    ("kind", "job"), [*((kind, zshard.reshard) for kind in FORMATS), ("Zarr", zshard.export)]
+)
+def test_a_source_that_changed_in_place_starts_afresh(tmp_path, path, kind, job):
+    write_timeless(kind, 1.0, path)
     stop_at_the_end(job, path, tmp_path / "same")
     assert made_by(job, path, tmp_path / "same") == 0
     stop_at_the_end(job, path, tmp_path / "out")
-    write(5.0)
+    write_timeless(kind, 5.0, path)
     job(path, tmp_path / "out")
     assert_same(
         zshard.load_sharded(tmp_path / "out", framework="torch")["b"], torch.full((4,), 6.0)
     )
     assert sorted(os.listdir(tmp_path)) == [path.name, "out", "same"]
+
+
+@pytest.mark.parametrize("kind", ["NumPy in torch.save", "compressed npz"])
+def test_a_second_source_that_changed_starts_afresh(small, tmp_path, path, kind):
+    def derived():
+        return zshard.open(small).assign({"b": zshard.open(path)["b"]})
+
+    write_timeless(kind, 1.0, path)
+    stop_at_the_end(zshard.reshard, derived(), tmp_path / "out")
+    write_timeless(kind, 5.0, path)
+    assert zshard.reshard(derived(), tmp_path / "out")["b"][:].tolist() == [6] * 4
+
+
+def test_values_that_were_read_before_their_file_changed_are_not_taken_for_its_own(tmp_path, path):
+    write_timeless("NumPy in torch.save", 1.0, path)
+    stale = zshard.open(path)
+    write_timeless("NumPy in torch.save", 5.0, path)
+    stop_at_the_end(zshard.reshard, stale, tmp_path / "out")
+    assert zshard.reshard(path, tmp_path / "out")["a"][:].tolist() == [5] * 4
+
+
+def test_a_linked_zarr_array_that_changed_starts_afresh(tmp_path, path):
+    zarr.open_group(path, mode="w")
+    array = zarr.create_array(tmp_path / "elsewhere", data=np.ones((2, 2)))
+    (path / "a").symlink_to(tmp_path / "elsewhere")
+    stop_at_the_end(zshard.reshard, path, tmp_path / "out")
+    array[...] = 5
+    assert zshard.reshard(path, tmp_path / "out")["a"][0].tolist() == [5, 5]
+
+
+def test_zarr_that_changed_inside_the_destination_starts_afresh(small, tmp_path):
+    zshard.export(small, out := tmp_path / "out")
+    WRITERS["Zarr"](state_of(1.0), out / "zarr")
+    stop_at_the_end(zshard.export, out / "zarr", out, overwrite=True)
+    WRITERS["Zarr"](state_of(5.0), out / "zarr")
+    zshard.export(out / "zarr", out, overwrite=True)
+    assert load_file(out / "model.safetensors")["a"].tolist() == [5] * 4
+
+
+@pytest.mark.parametrize("job", [zshard.reshard, zshard.export])
+def test_zarr_that_changes_during_the_job_is_refused(tmp_path, path, job):
+    write_timeless("Zarr", 1.0, path)
+    job(path, tmp_path / "out", progress=lambda *_: (path / "log").write_text("no array's"))
+
+    def change(done, total):
+        if 0 < done < total:
+            WRITERS["Zarr"](state_of(5.0), path)
+
+    with pytest.raises(zshard.CorruptCheckpointError, match="changed while it was read"):
+        job(path, tmp_path / "mixed", progress=change)
+    assert not list(tmp_path.glob("*mixed*"))
 
 
 def test_zarr_that_changed_since_it_was_opened_starts_afresh(tmp_path, path):
@@ -483,11 +536,33 @@ def test_a_live_job_keeps_its_files_to_itself(small, tmp_path, job):
 
 
 @pytest.mark.parametrize("job", [zshard.reshard, zshard.export])
-def test_delete_frees_what_a_stopped_job_left(small, tmp_path, job):
-    stop_at_the_end(job, small, tmp_path / "out")
-    assert os.listdir(tmp_path)
-    zshard.delete(tmp_path / "out")
-    assert not os.listdir(tmp_path)
+def test_delete_frees_what_a_stopped_job_left(small, place, job):
+    stop_at_the_end(job, small, (out := place / "out").url, dst_storage_options=out.options)
+    assert place.files()
+    zshard.delete(out.url, storage_options=out.options)
+    assert not place.files()
+
+
+def test_delete_spares_an_export_that_is_under_way_or_done(small, path):
+    def delete():
+        with pytest.raises(zshard.CheckpointExistsError, match="another job"):
+            zshard.delete(path)
+
+    path.mkdir()
+    zshard.export(small, path, progress=lambda done, total: done == total and delete())
+    with pytest.raises(zshard.UnsupportedValueError, match="not a zshard checkpoint"):
+        zshard.delete(path)
+    assert zshard.diff(small, path).equal
+
+
+@pytest.mark.parametrize("job", [zshard.reshard, zshard.export])
+@pytest.mark.parametrize("part", ["model", "model/w", "_zshard-*/rank.0"])
+def test_nobody_is_told_to_move_a_checkpoints_own_files(small, path, job, part):
+    zshard.save_sharded(path, {"model": {"w": np.ones(2)}, "own": zshard.PerRank(1)})
+    before = files_in(path)
+    with pytest.raises(zshard.CheckpointExistsError, match="lies inside the checkpoint"):
+        job(small, next(path.glob(part)), overwrite=True)
+    assert files_in(path) == before
 
 
 def test_a_large_file_that_changes_between_its_two_reads_is_refused(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from zshard.errors import UnsupportedValueError, listing, warn
 from zshard.formats.native.deleting import delete_checkpoint
+from zshard.jobs.export_index import delete_unfinished_export
 from zshard.storage.locate import Location, StorageOptions, locate_output
 
 
@@ -27,7 +28,9 @@ def delete(path: Location, *, storage_options: StorageOptions = None) -> None:
             f"{os.fsdecode(path)!r} is a link to {store.where()}; give that path to delete the "
             "checkpoint, or remove just the link yourself"
         )
-    if left := delete_checkpoint(store, missing_ok=False):
+    if (left := delete_unfinished_export(store)) is None:
+        left = delete_checkpoint(store, missing_ok=False)
+    if left:
         warn(
             f"deleted the checkpoint {store.where()}, but left files that zshard did not write, "
             f"or cannot tell that it did: {listing(left)}"

@@ -106,7 +106,7 @@ def export(
     carried = CarriedFiles(extras.read, names)
     arrays = [tensor.array for shard in shards.values() for tensor in shard.values()]
     index = partial(encode_index, model, shards, others=carried.entries)
-    known = fingerprint(contents.store, target, arrays, [index(""), *headers.values()])
+    known = fingerprint(target, arrays, [index(""), *headers.values()])
 
     with resumable(
         target,
@@ -125,6 +125,7 @@ def export(
             work.append(Work(partial(write_file, file, header, shard), nbytes))
         with reporting(progress, "export", nbytes_of(tensors)) as advance:
             run("export", work, threads=target.write_threads, client=client, advance=advance)
+        known.require_same_source()
         if client is not None:
             require_shared_storage(attempt.store, shards.keys() - attempt.store.files())
 

@@ -10,10 +10,14 @@ from functools import partial
 from zshard.errors import CorruptCheckpointError
 from zshard.formats.hub.model_config import STEMS
 from zshard.formats.hub.weight_files import Model
+from zshard.formats.native.ownership import CHECKPOINT
+from zshard.formats.native.recognising import enclosing
 from zshard.formats.safetensors_writer import Tensors, nbytes_of
 from zshard.formats.side_files import read_file
 from zshard.spec import files
 from zshard.spec.files import FileEntry
+from zshard.storage.commit.in_place import delete_in_place
+from zshard.storage.commit.ownership import foreign_files, holds_unfinished, owner_of
 from zshard.storage.commit.protocol import Kind, Owns
 from zshard.storage.store import Store
 
@@ -45,7 +49,20 @@ def encode_index(
 def export_kind(target: Store, replaced: Collection[str], root: str = _INDEXES[0]) -> Kind:
     """A file that someone has edited is theirs, unless it is one of those to be `replaced`."""
     others = tuple(index for index in _INDEXES if index != root)
-    return Kind(root, partial(_owner, target, replaced), others, keeps_foreign_files=True)
+    owner = partial(_owner, target, replaced)
+    return Kind(root, owner, others, keeps_foreign_files=True, enclosing=enclosing)
+
+
+def delete_unfinished_export(store: Store) -> list[str] | None:
+    """Delete what a stopped export left in place, and return the other files. None if none did."""
+    kind = export_kind(store, ())
+    if not holds_unfinished(store, kind) or holds_unfinished(store, CHECKPOINT):
+        return None
+    if owner_of(store, kind) is not None:
+        return None
+    delete_in_place(store, kind, committed=False)
+    store.commits.remove_if_empty()
+    return sorted(foreign_files(store, kind, None))
 
 
 def _owner(target: Store, replaced: Collection[str], index: bytes, where: str) -> Owns | None:

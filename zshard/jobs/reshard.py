@@ -121,7 +121,7 @@ def reshard(
     manifest.files = carried.entries
     ranks = contents.world_size if sharding is None else sharding.world_size
     packs = max(ranks, _PACKS) if options.packed else 0
-    known = copy.identify(contents.store, target, packs)
+    known = copy.identify(target, packs)
 
     chunks = copy.chunks()
     total = sum(chunk.nbytes for chunk in chunks)
@@ -145,6 +145,7 @@ def reshard(
             done = run(
                 "reshard", work, threads=target.write_threads, client=client, advance=advance
             )
+        known.require_same_source()
         written = [pack for task in done for pack in task]
         write_rank_documents(destination, copy.documents, written)
         prepare_commit(destination, manifest, written)
@@ -178,13 +179,13 @@ class _Copy:
         self._sharded = None if sharding is None else ShardedTree(stored, sharding)
         manifest.tree = self._node(stored, ())
 
-    def identify(self, source: Store, target: Store, packs: int) -> Fingerprint:
+    def identify(self, target: Store, packs: int) -> Fingerprint:
         """Make the job's fingerprint the save id, so that each attempt writes the same files."""
         self._set_save_id(_NO_ID)
         arrays = [key.array for builder in self._builders() for key in builder.arrays()]
         settings = [str(packs).encode(), self._manifest.build().encode()]
         settings += [document.build(b"").encode(_NO_ID) for document in self.documents]
-        known = fingerprint(source, target, arrays, settings)
+        known = fingerprint(target, arrays, settings)
         self._set_save_id(known.digest)
         return known
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from zshard.errors import CheckpointExistsError, CorruptCheckpointError, UnsupportedValueError
-from zshard.formats.native.recognising import recognise
+from zshard.formats.native.recognising import enclosing, recognise
 from zshard.spec import keys
 from zshard.spec.hierarchy import zarr_metadata
 from zshard.spec.manifest import Manifest, is_bare_zarr
@@ -38,4 +38,4 @@ def files_of(manifest: Manifest) -> Owns:
     return owns
 
 
-CHECKPOINT = Kind(keys.METADATA, _owner, recognise=recognise)
+CHECKPOINT = Kind(keys.METADATA, _owner, recognise=recognise, enclosing=enclosing)

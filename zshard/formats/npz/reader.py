@@ -146,6 +146,7 @@ class DeflatedArray(Array):
     ) -> None:
         super().__init__(name, origin.store, dtype, Grid.regular(shape, shape), "numpy")
         self._origin, self._member, self._start = origin, member, start
+        self.key = origin.key
 
     @cached_property
     def token(self) -> str:

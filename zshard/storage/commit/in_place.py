@@ -156,12 +156,17 @@ class LeasedCommit:
             self._lease.stop()
 
 
-def delete_in_place(store: Store, kind: Kind, known_dead: LeaseState | None = None) -> None:
-    """Delete an output, root first. With `known_dead`, delete only what a crash left."""
+def delete_in_place(
+    store: Store, kind: Kind, known_dead: LeaseState | None = None, *, committed: bool = True
+) -> None:
+    """Delete an output, root first, and what crashes left.
+
+    With `known_dead`, or without `committed`, delete only what crashes left.
+    """
     require_deletion(store)
     lease = Lease(store, known_dead)
     try:
-        if known_dead is None and (inventory := inventory_for(store, kind)) is not None:
+        if committed and known_dead is None and (inventory := inventory_for(store, kind)):
             store.create(lease.inventory, inventory)
             store.delete([kind.root])
         if lease.clear(kind, names := inventories(store)):

@@ -33,6 +33,7 @@ def owner_of(store: Store, kind: Kind) -> Owns | None:
             owns = kind.owner(data, store.where(root))
         except CheckpointExistsError:
             if (names := _recognised(store, kind, data)) is None:
+                _refuse_if_enclosed(store, kind)
                 raise
             owns = read_inventory(kind, names, store.where(root))
         if owns:
@@ -110,10 +111,20 @@ def foreign_files(store: Store, kind: Kind, committed: Owns | None) -> Iterator[
 
 def refuse_foreign_files(store: Store, kind: Kind, committed: Owns | None) -> None:
     if found := list(islice(foreign_files(store, kind, committed), 3)):
+        _refuse_if_enclosed(store, kind)
         raise CheckpointExistsError(
             f"{store.where()} holds files that zshard did not write, such as {listing(found)}, "
             "and it never deletes those; move them away, or choose another path"
         )
+
+
+def _refuse_if_enclosed(store: Store, kind: Kind) -> None:
+    """Here, advice to move the files away could damage a checkpoint."""
+    if kind.enclosing and (outer := kind.enclosing(store)) is not None:
+        raise CheckpointExistsError(
+            f"{store.where()} lies inside the checkpoint {outer.where()}, which can only be "
+            "replaced whole; choose another path"
+        ) from None
 
 
 def in_the_way(store: Store, names: list[str]) -> CheckpointExistsError:

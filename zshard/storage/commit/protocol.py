@@ -20,6 +20,8 @@ class Kind(NamedTuple):
     keeps_foreign_files: bool = False  # otherwise they stop an overwrite
     # From a store and its damaged or missing root, the keys that are ours for certain all the same.
     recognise: Callable[[Any, bytes | None], list[str]] | None = None
+    # From a store, the checkpoint that it lies in, whose files would look like someone else's.
+    enclosing: Callable[[Any], Any] | None = None
 
 
 class Ticket(NamedTuple):

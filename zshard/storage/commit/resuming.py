@@ -72,9 +72,7 @@ def _saying_what_stays(store: Store) -> Iterator[None]:
     try:
         yield
     except StorageError as error:
-        note = f"What has arrived stays in {store.where()}, to resume from."
-        if note not in getattr(error, "__notes__", ()):
-            error.add_note(note)
+        error.add_note(f"What has arrived stays in {store.where()}, to resume from.")
         raise
 
 
