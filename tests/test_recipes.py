@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import zshard
@@ -120,13 +120,23 @@ def adapter(base, **options):
     return model
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_merged_lora_is_what_peft_merges(dtype):
-    wanted = adapter(llama(dtype, intermediate_size=1100)).merge_and_unload()  # two blocks of rows
+def test_a_merged_lora_is_what_peft_merges():
+    wanted = adapter(llama(intermediate_size=1100)).merge_and_unload()  # two blocks of rows
     follow("Merge a LoRA")
     torch.testing.assert_close(pretrained("llama-merged").state_dict(), wanted.state_dict())
-    assert {each.dtype for each in load_weights("llama-merged").values()} == {dtype}
+    assert {each.dtype for each in load_weights("llama-merged").values()} == {torch.float32}
     assert Path("llama-merged/tokenizer.json").exists()
+
+
+def test_a_lora_is_merged_with_an_fp8_weights_values_and_not_its_codes():
+    name, model = "model.layers.0.mlp.up_proj.weight", llama(torch.bfloat16)
+    weights = load_weights("llama")
+    weights[name] = (weights[name] * 4).to(torch.float8_e4m3fn)
+    save_file({**weights, f"{name}_scale": torch.tensor(0.25)}, "llama/model.safetensors")
+    model.load_state_dict({name: weights[name].bfloat16() / 4}, strict=False)
+    wanted = adapter(model).merge_and_unload()
+    follow("Merge a LoRA")
+    torch.testing.assert_close(load_weights("llama-merged"), dict(wanted.state_dict()))
 
 
 @pytest.mark.parametrize(
@@ -134,9 +144,9 @@ def test_a_merged_lora_is_what_peft_merges(dtype):
     [
         {"use_dora": True},
         {"use_rslora": True},
-        {"alpha_pattern": {"q_proj": 1}},
         {"modules_to_save": ["norm"]},
         {"init_lora_weights": "olora"},
+        {"alora_invocation_tokens": [1], "task_type": "CAUSAL_LM"},
     ],
     ids=str,
 )
