@@ -93,6 +93,9 @@ def test_a_selection_does_not_hide_what_a_tensor_is(command):
         codes = {"weight": np.full((2, 2), n, ml_dtypes.float8_e4m3fn), "weight_scale": np.ones(1)}
         zshard.save_sharded(f"fp8-{n}", {"fc": codes})
         zshard.save_sharded(f"amp-{n}", {"amp": {"now": np.array(n, "f4"), "growth_factor": 2.0}})
+        zshard.save_sharded(f"net-{n}", {"weight": np.ones(2), "time_decay": np.array(n, "f4")})
     assert "quantized" in command("average fp8-1 fp8-3 -o mean --select fc/weight", 2)
     command("average amp-1 amp-3 -o mean --select amp/now")
     assert zshard.load_sharded("mean") == {"amp": {"now": 3}}
+    command("average net-1 net-3 -o learned --select time_decay")
+    assert zshard.load_sharded("learned") == {"time_decay": 2}

@@ -11,9 +11,11 @@ from zshard.cli.folders import in_order
 from zshard.cli.outcome import Outcome
 from zshard.errors import CheckpointExistsError, UnsupportedValueError, listing, warn
 from zshard.formats.contents import Contents
+from zshard.formats.counters import names_in_models
 from zshard.formats.roles import Roles
 from zshard.jobs.average import average as average_job
 from zshard.storage.locate import locate_output, second_options
+from zshard.tree import trees
 from zshard.tree.selection import Selection
 from zshard.tree.trees import Tree
 
@@ -66,5 +68,7 @@ def _selected(sources: list[Contents], selection: Selection) -> list[Contents] |
 def _special(context: Tree, part: Tree) -> set[str]:
     """The tensors of a part that its context shows to be no ordinary weights."""
     roles = Roles(context, part, None)
-    special = {*roles.counters, *roles.quantization.weights, *roles.quantization.companions}
+    in_models = names_in_models(trees.name_of(path) for path, _ in trees.leaves(context))
+    counters = roles.counters - {array.name for name, array in roles.arrays if name in in_models}
+    special = {*counters, *roles.quantization.weights, *roles.quantization.companions}
     return special & {array.name for _, array in roles.arrays}
