@@ -28,7 +28,7 @@ GPU_PYTHON ?= .venv-gpu/bin/python
 GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.gpu|torch\.gpus' tests)
 
 .PHONY: demo test test-slow test-torch test-sanitized test-installs
-.PHONY: lint bench gpu tools torch-environments docs wheel micromamba
+.PHONY: lint bench gpu tools torch-environments docs notebooks wheel micromamba
 .PRECIOUS: .venv-torch-%/ready
 
 demo: .venv/runtime
@@ -74,6 +74,9 @@ gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/ready)
 
 docs: .venv/development
 	$(BIN)/python docs/write_api.py
+
+notebooks: .venv/development tools
+	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python notebooks/run.py $(ARGS)
 
 wheel: .venv/runtime
 	rm -rf build dist

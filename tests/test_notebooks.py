@@ -1,23 +1,33 @@
+import runpy
+
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from tests.support import ROOT
 
-
-def notebook_case(file):
-    downloads = "huggingface_hub" in file.read_text()
-    return pytest.param(file, id=file.stem, marks=[pytest.mark.slow] if downloads else [])
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
-@pytest.mark.parametrize("file", [*map(notebook_case, sorted(ROOT.glob("notebooks/*.ipynb")))])
-def test_notebook_runs_and_shows_tables_and_plots(tmp_path, file, request):
-    if ".visualize(" in file.read_text():
-        request.getfixturevalue("graphviz")
-    notebook = nbformat.read(file, as_version=4)
-    NotebookClient(notebook, timeout=500, resources={"metadata": {"path": tmp_path}}).execute()
+def check_outputs(notebook):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert {"text/html", "image/png"} <= {
-        kind for output in outputs for kind in output.get("data", ())
-    }
+    kinds = {kind for output in outputs for kind in output.get("data", ())}
+    assert {"text/html", "image/png"} <= kinds
     assert not any("ZshardWarning" in output.get("text", "") for output in outputs)
+    return outputs
+
+
+@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
+def test_a_notebook_is_committed_with_its_outputs(file):
+    notebook = nbformat.read(file, as_version=4)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1)), "run 'make notebooks'"
+    assert [each for each in check_outputs(notebook) if each.get("name") == "stderr"] == []
+
+
+@pytest.mark.parametrize(
+    "file",
+    [NOTEBOOKS[0], *(pytest.param(file, marks=pytest.mark.slow) for file in NOTEBOOKS[1:])],
+    ids=lambda file: file.stem,
+)
+def test_a_notebook_runs(file, graphviz):
+    check_outputs(runpy.run_path(str(ROOT / "notebooks/run.py"))["executed"](file))
