@@ -140,7 +140,8 @@ def test_all_else_is_refused_and_untouched(tmp_path):
         with pytest.raises(zshard.CheckpointNotFoundError):
             zshard.delete(tmp_path / name)
     for name in ("broken zarr", "named", "id", "newer", *inside[2:4]):
-        with pytest.raises(zshard.CheckpointExistsError, match="cannot tell which files"):
+        reason = "lies inside the checkpoint" if name in inside else "cannot tell which files"
+        with pytest.raises(zshard.CheckpointExistsError, match=reason):
             zshard.save_sharded(tmp_path / name, {}, overwrite=True)
     for name in ("broken zarr", "named", "id"):
         with pytest.raises(zshard.CheckpointExistsError, match="cannot tell which files"):
