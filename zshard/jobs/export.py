@@ -77,7 +77,7 @@ def export(
         overwrite: Atomically replace an earlier export at `dst`. Files that were added to it or
             edited since are kept.
         client: A `distributed.Client` whose workers do the work, one file to a task.
-        storage_options: Settings and credentials for the source's object store.
+        storage_options: Settings and credentials for the source's URL.
         dst_storage_options: The same for `dst`. By default, `storage_options`.
         progress: True for a bar, or a function of bytes done and bytes in all.
     """

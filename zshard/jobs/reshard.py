@@ -94,7 +94,7 @@ def reshard(
         layout: `"plain"` or `"packed"`.
         overwrite: Atomically replace a checkpoint at `dst`, which may be the source.
         client: A `distributed.Client` whose workers do the work, instead of this process's threads.
-        storage_options: Settings and credentials for the source's object store.
+        storage_options: Settings and credentials for the source's URL.
         dst_storage_options: The same for `dst`. By default, `storage_options`.
         progress: True for a bar, or a function of bytes done and bytes in all.
     """
