@@ -61,6 +61,14 @@ def test_objects_ranges_and_listings(place):
     assert place.files() == ["a/empty", "ab"]
 
 
+def test_a_listing_shows_a_rewritten_object_without_its_time(s3):
+    def listed_after(data):
+        s3.store.put("chunk", data)
+        return [status._replace(modified=0) for status in s3.store.statuses()]
+
+    assert listed_after(b"old") != listed_after(b"new")
+
+
 @pytest.mark.parametrize("hint", [[(6, 4), (0, 3)], [(2, 2)], [(0, 3), (8, 9)], [(0, 1 << 30)]])
 def test_what_is_expected_never_changes_what_is_read(place, hint):
     place.store.put("digits", b"0123456789")

@@ -131,7 +131,13 @@ class ObjectStore(Store):
             "list", "", lambda at, path: obstore.list(at, path or None).collect(), several=True
         )
         return (
-            FileStatus(key, meta["size"], meta["last_modified"].timestamp(), self.where(key))
+            # The time may be in whole seconds, so only the ETag is sure to show a change.
+            FileStatus(
+                key,
+                meta["size"],
+                meta["last_modified"].timestamp(),
+                (self.where(key), meta["e_tag"]),
+            )
             for meta in listed
             # Some tools mark a folder with an empty object.
             if (key := meta["path"][len(self._prefix) :].lstrip("/"))
