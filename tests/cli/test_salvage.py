@@ -39,6 +39,7 @@ def test_all_that_is_sound_is_kept_as_it_was(command, where, layout, compression
     report = command("salvage old new --json" + flag, 1)
 
     assert list(report["lost"]) == ["bad", "bad too", "b"]
+    assert report["lost"]["bad"].endswith("otherwise restore the file")
     assert files_in("old") == before
     new = zshard.open("new")
     assert_same(zshard.load_sharded("new"), sound | {"cut": w + 0})

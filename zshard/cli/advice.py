@@ -28,10 +28,11 @@ _FLAGS = {
     "storage_options": "--storage-option",
     "weights": "--weights",
 }
+LOAD_THE_REST = ", or load the rest with select="
 # Where the command has another way to the same end, and not just another spelling.
 PHRASES = {
     "open it again": "run the command again",
-    "load the rest with select=": "copy what is sound with 'zshard salvage'",
+    LOAD_THE_REST: ", or copy what is sound with 'zshard salvage'",
     "out with select=": "out with exclude=",
     "leave entries out, use select=": "leave entries out, use exclude=",
     ", and choose parts with select=": "; choose parts with select=",

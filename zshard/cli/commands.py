@@ -8,7 +8,7 @@ from typing import Any
 
 import zshard
 from zshard.browse.display import Display, count
-from zshard.cli.advice import for_command, for_shell
+from zshard.cli.advice import LOAD_THE_REST, for_command, for_shell
 from zshard.cli.inspecting import described
 from zshard.cli.outcome import Outcome
 from zshard.cli.sharding_file import read_sharding
@@ -77,7 +77,9 @@ def salvage(args: Namespace) -> Outcome:
     options = _given(args, "overwrite", *_JOB_OPTIONS)
     checkpoint, lost, unchecked, set_aside = salvage_job(args.path, args.dst, **options)
     view, report, *_ = written(checkpoint)
-    lost = {name: for_command(why, args.flags) for name, why in lost.items()}
+    lost = {
+        name: for_command(why.removesuffix(LOAD_THE_REST), args.flags) for name, why in lost.items()
+    }
     facts = [*view.facts, ("lost", count(len(lost), "name") if lost else "nothing")]
     if unchecked:
         facts.append(("unchecked", f"{count(len(unchecked), 'name')} with no checksums"))
