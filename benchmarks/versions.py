@@ -25,7 +25,9 @@ class Version(NamedTuple):
     def imported(self):
         if (parent := str(self.folder.parent)) not in sys.path:
             sys.path.append(parent)
-        return importlib.import_module(self.folder.name)
+        package = importlib.import_module(self.folder.name)
+        assert package.open  # the first use imports the rest, which must not happen on the clock
+        return package
 
 
 TODAY = Version("zshard", _REPOSITORY / "zshard")

@@ -30,7 +30,7 @@ context.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
         "zarr",
-        "zshard",
+        *(f"zshard.{module}" for module in zshard._MODULES),
     ]
 )
 

@@ -129,7 +129,7 @@ if not TYPE_CHECKING:  # a checker would take any misspelt name for a module
             # All of them, in one order: threads then take turns, and the first save of a program
             # that has already loaded has no imports to wait for.
             for home, names in _MODULES.items():
-                module = importlib.import_module(f"zshard.{home}")
+                module = importlib.import_module(f"{__name__}.{home}")
                 for each in names.split():  # one that the program has replaced stays replaced
                     globals().setdefault(each, getattr(module, each))
             return globals()[name]
