@@ -1,8 +1,7 @@
-import runpy
-
 import nbformat
 import pytest
 
+from notebooks.run import executed
 from tests.support import ROOT
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -30,4 +29,4 @@ def test_a_notebook_is_committed_with_its_outputs(file):
     ids=lambda file: file.stem,
 )
 def test_a_notebook_runs(file, graphviz):
-    check_outputs(runpy.run_path(str(ROOT / "notebooks/run.py"))["executed"](file))
+    check_outputs(executed(nbformat.read(file, as_version=4)))
