@@ -9,13 +9,12 @@ from nbclient import NotebookClient
 from traitlets.config import Config
 
 
-def executed(notebook, client=NotebookClient, **options):
+def executed(notebook, client=NotebookClient, timeout=500, **options):
     # Unix sockets, since another process can take a TCP port before the kernel has bound it.
     with tempfile.TemporaryDirectory() as sockets:
         config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
-        return client(
-            notebook, config=config, timeout=500, record_timing=False, **options
-        ).execute()
+        runner = client(notebook, config=config, timeout=timeout, record_timing=False, **options)
+        return runner.execute()
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ class Recorder(NotebookClient):
 def test_a_bar_is_one_ordinary_output_that_leaves_a_line_at_most(tmp_path):
     cells = [nbformat.v4.new_code_cell(code) for code in (SETUP, ASKED, QUICK, LONG, FAILED)]
     notebook = nbformat.v4.new_notebook(cells=cells)
-    executed(notebook, Recorder, resources={"metadata": {"path": tmp_path}})
+    executed(notebook, Recorder, timeout=150, resources={"metadata": {"path": tmp_path}})
     _, asked, quick, long, failed = notebook.cells
     for cell in (asked, long):
         assert [output.output_type for output in cell.outputs] == ["display_data"]
